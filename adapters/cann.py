@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import generated
+from . import paged
 from .refusals import demand
 from .torch_npu import npu_mhc_post as mhc_post
 from .vendor import (
@@ -60,6 +61,11 @@ def _sequences(
         refuse('In the layout "TND", every query of a sequence counts', seqused_q=seqused_q)
     ours = {name.replace("seqlens", "seq_lens"): given for name, given in bounds.items()}
     return {"layout": layout, "seqused_q": seqused_q, **ours}
+
+
+def _compressed(cache: paged.Cache, ratio: int, residual: Tensor | None) -> paged.Cache:
+    """From one whose lengths count its keys."""
+    return cache._replace(lengths=cache.lengths * ratio + (0 if residual is None else residual), ratio=ratio)
 
 
 def sparse_flash_mla_metadata(
@@ -130,11 +136,23 @@ def sparse_flash_mla(
     return_softmax_lse: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output, and the log-sum-exp [B, 1, S, N] or [1, T, N]: a scalar 0 without return_softmax_lse."""
-    refuse(NO_PAGES, ori_block_table=ori_block_table, cmp_block_table=cmp_block_table)
     lengths = {"ori_topk_length": ori_topk_length, "cmp_topk_length": cmp_topk_length}
     refuse("Only the gradient takes it", ori_sparse_indices=ori_sparse_indices, **lengths)
     demand("topk_value_mode", topk_value_mode, 1)
     bounds = {"cu_seqlens_ori_kv": cu_seqlens_ori_kv, "cu_seqlens_cmp_kv": cu_seqlens_cmp_kv}
+    mask = {"ori_mask_mode": ori_mask_mode, "cmp_mask_mode": cmp_mask_mode}
+    mask |= {"ori_win_left": ori_win_left, "ori_win_right": ori_win_right}
+    if layout_kv in paged.PAGED_LAYOUTS:
+        refuse("The lengths of a paged cache are seqused_ori_kv and seqused_cmp_kv", **bounds)
+        ori, cmp, queries = None, None, paged.queries_from_starts(q, layout_q, cu_seqlens_q, seqused_q)
+        if ori_kv is not None:
+            ori = paged.cache_of(ori_kv, ("ori_block_table", ori_block_table), ("seqused_ori_kv", seqused_ori_kv))
+        if cmp_kv is not None:
+            cmp = paged.cache_of(cmp_kv, ("cmp_block_table", cmp_block_table), ("seqused_cmp_kv", seqused_cmp_kv))
+            cmp = _compressed(cmp, cmp_ratio, cmp_residual_kv)
+        out, lse = paged.sparse_mla(q, queries, ori, cmp, None, cmp_sparse_indices, sinks, softmax_scale, **mask)
+        return out, heads_last(lse) if return_softmax_lse else lse.new_zeros(())
+    refuse(NO_PAGES, ori_block_table=ori_block_table, cmp_block_table=cmp_block_table)
     out, lse = generated.npu_sparse_flash_mla(
         q,
         ori_kv=ori_kv,
@@ -144,13 +162,10 @@ def sparse_flash_mla(
         seqused_cmp_kv=seqused_cmp_kv,
         cmp_residual_kv=cmp_residual_kv,
         sinks=sinks,
-        ori_mask_mode=ori_mask_mode,
-        cmp_mask_mode=cmp_mask_mode,
-        ori_win_left=ori_win_left,
-        ori_win_right=ori_win_right,
         softmax_scale=softmax_scale,
         cmp_ratio=1 if cmp_kv is None else cmp_ratio,
         return_softmax_lse=True,
+        **mask,
         **_sequences(layout_q, layout_kv, seqused_q, cu_seqlens_q=cu_seqlens_q, **bounds),
     )
     return out, heads_last(lse) if return_softmax_lse else lse.new_zeros(())
@@ -294,9 +309,18 @@ def lightning_indexer(
     return_value: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """Returns each query's best keys, and their scores in f32: empty without return_value."""
-    refuse(NO_PAGES, block_table=block_table)
     refuse("Add it to the result", output_idx_offset=output_idx_offset)
     demand("mask_mode", mask_mode, 0, 3)
+    if layout_k in paged.PAGED_LAYOUTS:
+        refuse("The lengths of a paged cache are seqused_k", cu_seqlens_k=cu_seqlens_k)
+        cache = paged.cache_of(k, ("block_table", block_table), ("seqused_k", seqused_k))
+        queries, cache = (
+            paged.queries_from_starts(q, layout_q, cu_seqlens_q, seqused_q),
+            _compressed(cache, cmp_ratio, cmp_residual_k),
+        )
+        indices, scores = paged.best_keys(q, w, queries, cache, topk, mask_mode)
+        return indices, scores if return_value else scores.new_empty(0)
+    refuse(NO_PAGES, block_table=block_table)
     indices, scores = select_keys(
         *(q, k, w, topk, one_layout(layout_q=layout_q, layout_k=layout_k)),
         bounds={"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k},

@@ -13,10 +13,26 @@ from torch import Tensor
 
 from .. import generated
 from ..generated import fused_attnres
+from .fla_decoding import (
+    causal_conv1d_update,
+    doubles_beta,
+    fused_recurrent_gated_delta_rule,
+    fused_recurrent_kda,
+    fused_recurrent_kda_fwd,
+)
 from .refusals import demand, refuse_unknown
 from .verdicts import verifier_of
 
-__all__ = ["causal_conv1d", "chunk_gated_delta_rule", "chunk_kda", "fused_attnres", "register"]
+__all__ = [
+    "causal_conv1d",
+    "causal_conv1d_update",
+    "chunk_gated_delta_rule",
+    "chunk_kda",
+    "fused_attnres",
+    "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_kda",
+    "register",
+]
 
 _OWN_PARALLELISM = "cubeloom.layers has context parallelism of its own"
 
@@ -31,12 +47,6 @@ def _state_options(state_v_first: bool, with_states: bool, cp_context: Any, rest
 
 def _transposed(state: Tensor | None, wanted: bool) -> Tensor | None:
     return generated.transpose_state(state) if wanted and state is not None else state
-
-
-def _doubles_beta(allow_neg_eigval: bool, use_beta_sigmoid_in_kernel: bool) -> bool:
-    if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
-        raise ValueError("`allow_neg_eigval=True` requires `use_beta_sigmoid_in_kernel=True`")
-    return allow_neg_eigval
 
 
 def chunk_gated_delta_rule(
@@ -70,7 +80,7 @@ def chunk_gated_delta_rule(
     """Returns o and the final state or None, and on request the state that enters each chunk."""
     v_first = _state_options(state_v_first, return_intermediate_states, cp_context, kwargs)
     refuse_unknown("chunk_gated_delta_rule", kwargs)
-    most = 2.0 if _doubles_beta(allow_neg_eigval, use_beta_sigmoid_in_kernel) else 1.0
+    most = 2.0 if doubles_beta(allow_neg_eigval, use_beta_sigmoid_in_kernel) else 1.0
     if use_gate_in_kernel:
         if A_log is None:
             raise ValueError("A_log: use_gate_in_kernel needs it")
@@ -140,7 +150,7 @@ def chunk_kda(
         l2_norm=use_qk_l2norm_in_kernel,
         gate_logits=use_gate_in_kernel,
         beta_logits=use_beta_sigmoid_in_kernel,
-        double_beta=_doubles_beta(allow_neg_eigval, use_beta_sigmoid_in_kernel),
+        double_beta=doubles_beta(allow_neg_eigval, use_beta_sigmoid_in_kernel),
         cu_seqlens=cu_seqlens,
         chunk_size=chunk_size,
         **gate,
@@ -237,6 +247,8 @@ def register() -> None:
     entries: list[tuple[str, str, Callable[..., Any]]] = [
         ("fla.ops.gated_delta_rule", "chunk_gated_delta_rule", chunk_gated_delta_rule),
         ("fla.ops.kda", "chunk_kda", chunk_kda),
+        ("fla.ops.kda.fused_recurrent", "fused_recurrent_kda_fwd", fused_recurrent_kda_fwd),
+        ("fla.modules.causal_conv1d.ops", "causal_conv1d_update", causal_conv1d_update),
         ("fla.ops.attnres", "fused_attnres", fused_attnres),
         ("fla.modules.causal_conv1d.ops", "causal_conv1d_fwd", _convolution_forward),
         ("fla.modules.causal_conv1d.ops", "causal_conv1d_bwd", _convolution_backward),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import generated
+from . import paged
 from .refusals import demand
 from .vendor import (
     NO_BOUND,
@@ -78,15 +79,22 @@ def npu_sparse_flash_attention(
 
     With one head of keys, the attention modes 0 and 2 are the same. It is faster if `value` is the object `key`.
     """
-    refuse(NO_PAGES, block_table=block_table)
-    layout = one_layout(layout_query=layout_query, layout_kv=layout_kv)
-    no_window(sparse_mode, key, pre_tokens=pre_tokens, next_tokens=next_tokens)
+    is_paged, values = layout_kv in paged.PAGED_LAYOUTS, None if _same(key, value) else value
+    no_window(sparse_mode, None if is_paged else key, pre_tokens=pre_tokens, next_tokens=next_tokens)
     lengths = {"actual_seq_lengths_query": actual_seq_lengths_query, "actual_seq_lengths_kv": actual_seq_lengths_kv}
-    modes = sparse_block_size, sparse_mode, attention_mode
+    layout = one_layout(layout_query=layout_query, **{} if is_paged else {"layout_kv": layout_kv})
+    options = attention_options(query, layout, lengths, sinks, sparse_block_size, sparse_mode, attention_mode)
+    query_rope, key_rope = needed("query_rope", query_rope), needed("key_rope", key_rope)
+    if is_paged:
+        demand("return_softmax_lse", return_softmax_lse, False, advice="A paged cache gives no statistics")
+        queries = paged.Queries(layout, options.get("query_ends"), options.get("seqused_q"))
+        cache = paged.cache_of(key, ("block_table", block_table), ("actual_seq_lengths_kv", actual_seq_lengths_kv))
+        given = queries, cache, key_rope, values, sparse_indices, scale_value, options["causal"]
+        out, none = paged.latent_attention(query, query_rope, *given), query.new_empty(0, dtype=torch.float32)
+        return out, none, none.clone()
+    refuse(NO_PAGES, block_table=block_table)
     out, top, total = generated.latent_sparse_attention(
-        *(query, needed("query_rope", query_rope), key, needed("key_rope", key_rope), sparse_indices, scale_value),
-        value=None if _same(key, value) else value,
-        **attention_options(query, layout, lengths, sinks, *modes),
+        query, query_rope, key, key_rope, sparse_indices, scale_value, value=values, **options
     )
     return (out, top, total) if return_softmax_lse else (out, top.new_empty(0), total.new_empty(0))
 
@@ -108,14 +116,21 @@ def npu_lightning_indexer(
     return_value: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Returns each query's best keys, and their scores in the type of `query`: empty without return_value."""
-    refuse(NO_PAGES, block_table=block_table)
-    layout = one_layout(layout_query=layout_query, layout_key=layout_key)
-    no_window(sparse_mode, key, pre_tokens=pre_tokens, next_tokens=next_tokens)
+    is_paged = layout_key in paged.PAGED_LAYOUTS
+    no_window(sparse_mode, None if is_paged else key, pre_tokens=pre_tokens, next_tokens=next_tokens)
     used = {"actual_seq_lengths_query": actual_seq_lengths_query, "actual_seq_lengths_key": actual_seq_lengths_key}
-    bounds: dict[str, Tensor | None] = dict.fromkeys(used)
-    if layout == "TND":
-        bounds, used = {name: None if ends is None else from_zero(ends, query) for name, ends in used.items()}, {}
-    indices, scores = select_keys(query, key, weights, sparse_count, layout, bounds, used, sparse_mode=sparse_mode)
+    if is_paged:
+        of_queries, of_keys = used.items()
+        queries = paged.queries_of(query, "layout_query", layout_query, *of_queries)
+        cache = paged.cache_of(key, ("block_table", block_table), of_keys)
+        indices, scores = paged.best_keys(query, weights, queries, cache, sparse_count, sparse_mode)
+    else:
+        refuse(NO_PAGES, block_table=block_table)
+        layout = one_layout(layout_query=layout_query, layout_key=layout_key)
+        bounds: dict[str, Tensor | None] = dict.fromkeys(used)
+        if layout == "TND":
+            bounds, used = {name: None if ends is None else from_zero(ends, query) for name, ends in used.items()}, {}
+        indices, scores = select_keys(query, key, weights, sparse_count, layout, bounds, used, sparse_mode=sparse_mode)
     if not return_value:
         return indices, query.new_empty(0)
     message = "sparse_values: has no gradient. Train the indexer with npu_sparse_lightning_indexer_grad_kl_loss"

@@ -14,7 +14,7 @@ Lengths = Tensor | Sequence[int]
 NO_BOUND = 2**63 - 1
 MEANT_AS_NO_BOUND = 65536  # the default of training libraries, which keep it for longer sequences too
 NO_SINKS = "Only sparse MLA has sinks"
-NO_PAGES = "Paged caches are not supported"
+NO_PAGES = "A table of pages needs a paged layout, such as PA_BSND"
 
 
 def refuse(advice: str, **arguments: Any) -> None:
@@ -26,7 +26,7 @@ def refuse(advice: str, **arguments: Any) -> None:
 def one_layout(**layouts: str) -> str:
     """Queries and keys must agree on it."""
     for name, given in layouts.items():
-        demand(name, given, "BSND", "TND", advice=NO_PAGES if str(given).startswith("PA") else "")
+        demand(name, given, "BSND", "TND", advice="This function takes no paged cache" * str(given).startswith("PA"))
     (first, layout), *others = layouts.items()
     for name, given in others:
         demand(name, given, layout, advice=f"It must equal {first}")
@@ -38,9 +38,9 @@ def only_in_tnd(layout: str, **bounds: Any) -> None:
         refuse('The bounds of packed sequences need the layout "TND"', **bounds)
 
 
-def no_window(mode: int, key: Tensor, **reaches: int | None) -> None:
-    """Takes the reach behind a query and that ahead of it, and raises if either would hide a key."""
-    widest = min(key.shape[-3] if key.dim() > 2 else 0, MEANT_AS_NO_BOUND)
+def no_window(mode: int, key: Tensor | None, **reaches: int | None) -> None:
+    """Takes the reach behind a query and that ahead of it. Raises if either would hide a key, or in pages could."""
+    widest = min(NO_BOUND if key is None else key.shape[-3] if key.dim() > 2 else 0, MEANT_AS_NO_BOUND)
     for (name, given), least in zip(reaches.items(), (widest, 0 if mode == 3 else widest), strict=True):
         if given is not None and given < least:
             raise NotImplementedError(f"{name}: a window is not supported, and {given} would hide keys")

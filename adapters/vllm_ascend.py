@@ -1,7 +1,7 @@
-"""vllm-ascend's operators that need no paged cache, no state in place and no int8. SGLang's gating is among them.
+"""vllm-ascend's operators for Gated DeltaNet, KDA, DeepSeek's sparse attentions and mHC.
 
-Arguments that only schedule its own work are accepted and have no effect: `prebuilt_meta`, `chunk_indices` and
-`chunk_offsets`.
+Arguments that only schedule its own work are accepted and have no effect: `prebuilt_meta`, `chunk_indices`,
+`chunk_offsets`, `metadata` and `run_mode`.
 """
 
 from typing import Any, NoReturn
@@ -12,30 +12,42 @@ from .. import generated
 from . import cann, fla
 from .mindspeed import LayerNormFn, layernorm_fn
 from .refusals import demand, refuse_unknown
+from .sglang import fused_gdn_gating_npu as fused_gdn_gating_patch
+from .torch_npu import npu_lightning_indexer, npu_sparse_flash_attention
 from .vendor import refuse
+from .vllm_decoding import (
+    fused_recurrent_kda,
+    npu_causal_conv1d_custom,
+    npu_recurrent_gated_delta_rule,
+    npu_sparse_attn_sharedkv,
+    npu_sparse_attn_sharedkv_metadata,
+    npu_vllm_quant_lightning_indexer,
+    npu_vllm_quant_lightning_indexer_metadata,
+)
 
 __all__ = [
     "LayerNormFn",
     "chunk_gated_delta_rule",
     "chunk_kda",
-    "fused_gdn_gating_npu",
     "fused_gdn_gating_patch",
+    "fused_recurrent_kda",
     "layernorm_fn",
+    "npu_causal_conv1d_custom",
     "npu_hc_post",
     "npu_hc_pre_v2",
+    "npu_lightning_indexer",
+    "npu_recurrent_gated_delta_rule",
+    "npu_sparse_attn_sharedkv",
+    "npu_sparse_attn_sharedkv_metadata",
+    "npu_sparse_flash_attention",
+    "npu_vllm_quant_lightning_indexer",
+    "npu_vllm_quant_lightning_indexer_metadata",
 ]
 
 _LACKING = {
     "compressor": "it keeps a paged state in place. cubeloom.generated.pool_groups pools whole groups",
-    "fused_recurrent_kda": "it updates states in place",
     "inplace_partial_rotary_mul": "it writes in place. cubeloom.generated.partial_rope returns a new tensor",
-    "npu_causal_conv1d_custom": "it updates states in place",
-    "npu_kv_quant_sparse_flash_attention": "it is quantised",
-    "npu_lightning_indexer_quant": "it is quantised",
-    "npu_quant_lightning_indexer": "it is quantised",
-    "npu_recurrent_gated_delta_rule": "it updates states in place",
-    "npu_sparse_attn_sharedkv": "it reads a paged cache",
-    "npu_vllm_quant_lightning_indexer": "it is quantised",
+    "npu_kv_quant_sparse_flash_attention": "its keys are quantised",
 }
 
 
@@ -86,18 +98,6 @@ def chunk_kda(
     refuse_unknown("chunk_kda", kwargs)
     given = q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel
     return fla.chunk_kda(*given, state_v_first=True, cu_seqlens=cu_seqlens)
-
-
-def fused_gdn_gating_npu(
-    A_log: Tensor, a: Tensor, b: Tensor, dt_bias: Tensor, beta: float = 1.0, threshold: float = 20.0
-) -> tuple[Tensor, Tensor]:
-    """Returns the log decay in f32, and sigmoid(b) in the type of b [T, HV]. Both are [1, T, HV]."""
-    demand("beta", beta, 1.0)
-    demand("threshold", threshold, 20.0)
-    return generated.gdn_log_decay(a[None], A_log, dt_bias), generated.gdn_strength(b[None]).to(b.dtype)
-
-
-fused_gdn_gating_patch = fused_gdn_gating_npu
 
 
 def npu_hc_pre_v2(

@@ -128,7 +128,7 @@ def run_bench(project: Project, options: Namespace, report: Report) -> Rows:
         (source, operator, _resize(source.family, Case(source.family.typical(variant)), options.shape))
         for source, operator, variant in calls
     )
-    families = {source.folder: source.family for source in project.sources}
+    families = {source.folder: source.family for source, _, _ in calls}
     planned = _planned(project, options, cases)
     with Runner(options) as runner:
         for number, (row, trial) in enumerate(planned, 1):

@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -67,28 +67,49 @@ def find_folders(specs: Path | None, out: Path | None) -> tuple[Path, Path]:
     return specs, out or (specs if specs.name not in ("", "..") else specs.resolve()).parent / "generated"
 
 
+def _may_define(folder: Path, name: str) -> bool:
+    """Deriving a family's kernels takes seconds, so a command reads only those that it needs."""
+    return folder.name == name or os.fsencode(name) in (folder / "spec.py").read_bytes()
+
+
+def _by_name(sources: Sequence[Source]) -> dict[str, Source]:
+    operators = {name: source for source in sources for each in source.family.operators for name in each.names}
+    return {source.family.name: source for source in sources} | operators
+
+
 class Project:
     def __init__(self, specs: Path, out: Path, settled: Collection[str] = ()) -> None:
         """The `settled` families are known to be generated and checked as they are."""
         self.specs, self.out = specs, out
-        self.sources: list[Source] = []
-        with Mistakes() as mistakes:
-            for path in sorted(specs.glob("*/spec.py")):
-                with mistakes.of():
-                    self.sources.append(read_source(path.parent))
-        self.unsettled = [source for source in self.sources if source.family.name not in settled]
+        self._folders, self._settled = sorted(path.parent for path in specs.glob("*/spec.py")), settled
+        self._known: dict[Path, Source] = {}
         self._standing = {
             f"{name}/{path.name}": read_text(path) or "" for name in settled for path in out.glob(f"{name}/*.py")
         }
-        if not self.sources:
+        if not self._folders:
             raise CubeloomError(f"--specs: {specs} has no folder with a spec.py in it")
         if out.exists() and not out.is_dir():
             raise CubeloomError(f"--out: {out} is not a folder")
 
+    def _read(self, folders: Sequence[Path]) -> list[Source]:
+        with Mistakes() as mistakes:
+            for folder in (folder for folder in folders if folder not in self._known):
+                with mistakes.of():
+                    self._known[folder] = read_source(folder)
+        return [self._known[folder] for folder in folders]
+
+    @property
+    def sources(self) -> list[Source]:
+        return self._read(self._folders)
+
+    @property
+    def unsettled(self) -> list[Source]:
+        return [source for source in self.sources if source.family.name not in self._settled]
+
     def select(self, names: list[str]) -> list[Source]:
         """The families that are named, themselves or by an operator; all if none is."""
-        known = {source.family.name: source for source in self.sources}
-        known |= {name: source for source in self.sources for each in source.family.operators for name in each.names}
+        known = _by_name(self._read([each for each in self._folders if any(_may_define(each, n) for n in names)]))
+        known = known if known.keys() >= {*names} else _by_name(self.sources)
         for name in names:
             if name not in known:
                 raise CubeloomError(f"unknown operator or family `{name}`{suggest(name, known)}")

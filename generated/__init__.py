@@ -3,6 +3,7 @@
 
 from .attnres import fused_attnres, fused_attnres_npu
 from .compressor import pool_groups, pool_overlapping_groups
+from .conv_cache import conv_update, conv_update_rows
 from .delta_gates import gdn_log_decay, gdn_strength, transpose_state
 from .gated_delta import (apply_gdn_state_gradient_summary, apply_gdn_state_summary, apply_kda_state_gradient_summary,
                           apply_kda_state_summary, chunk_gated_delta_rule, chunk_gated_delta_rule_bwd,
@@ -19,15 +20,19 @@ from .gated_norm import gated_rms_norm, rms_norm
 from .indexer import (npu_dense_lightning_indexer_grad_kl_loss, npu_dense_lightning_indexer_softmax_lse,
                       npu_lightning_indexer, npu_sparse_lightning_indexer_grad_kl_loss,
                       npu_sparse_lightning_indexer_kl_loss_grad)
+from .int8_indexer import int8_lightning_indexer
 from .kda import (chunk_kda, chunk_kda_states, fused_chunk_kda, kda_state_gradient_summary_from_prepared,
                   kda_state_summary_forward_from_prepared)
 from .latent_attention import latent_sparse_attention, latent_sparse_attention_grad
 from .mhc import npu_mhc_post, npu_mhc_pre_clamp_sinkhorn, npu_mhc_pre_sinkhorn
 from .mhc_head import mhc_head
+from .paging import paged_rows
+from .recurrent import (delta_rule_update, delta_rule_update_v_first, read_states, recurrent_delta_rule,
+                        recurrent_delta_rule_v_first, write_states)
 from .rope import partial_rope
 from .short_conv import causal_short_conv, last_inputs
 from .sparse_attention import SparseFlashAttentionTriton, sparse_flash_attention
-from .sparse_mla import npu_sparse_flash_mla, npu_sparse_flash_mla_grad
+from .sparse_mla import listed_sparse_mla, npu_sparse_flash_mla, npu_sparse_flash_mla_grad
 from .swiglu import clamped_swiglu
 
 __all__ = ["SparseFlashAttentionTriton", "apply_gdn_state_gradient_summary", "apply_gdn_state_summary",
@@ -40,12 +45,14 @@ __all__ = ["SparseFlashAttentionTriton", "apply_gdn_state_gradient_summary", "ap
            "chunk_gated_delta_rule_fwd_output", "chunk_gated_delta_rule_fwd_output_saved",
            "chunk_gated_delta_rule_fwd_prepare", "chunk_gated_delta_rule_fwd_prepare_saved",
            "chunk_gated_delta_rule_fwd_saved", "chunk_gated_delta_rule_state_gradient_summary_bwd",
-           "chunk_gated_delta_rule_state_summary_fwd", "chunk_kda", "chunk_kda_states", "clamped_swiglu",
-           "fused_attnres", "fused_attnres_npu", "fused_chunk_kda", "gated_rms_norm", "gdn_l2norm_bwd",
-           "gdn_l2norm_fwd", "gdn_log_decay", "gdn_strength", "kda_state_gradient_summary_from_prepared",
+           "chunk_gated_delta_rule_state_summary_fwd", "chunk_kda", "chunk_kda_states", "clamped_swiglu", "conv_update",
+           "conv_update_rows", "delta_rule_update", "delta_rule_update_v_first", "fused_attnres", "fused_attnres_npu",
+           "fused_chunk_kda", "gated_rms_norm", "gdn_l2norm_bwd", "gdn_l2norm_fwd", "gdn_log_decay", "gdn_strength",
+           "int8_lightning_indexer", "kda_state_gradient_summary_from_prepared",
            "kda_state_summary_forward_from_prepared", "last_inputs", "latent_sparse_attention",
-           "latent_sparse_attention_grad", "mhc_head", "npu_dense_lightning_indexer_grad_kl_loss",
+           "latent_sparse_attention_grad", "listed_sparse_mla", "mhc_head", "npu_dense_lightning_indexer_grad_kl_loss",
            "npu_dense_lightning_indexer_softmax_lse", "npu_lightning_indexer", "npu_mhc_post",
            "npu_mhc_pre_clamp_sinkhorn", "npu_mhc_pre_sinkhorn", "npu_sparse_flash_mla", "npu_sparse_flash_mla_grad",
-           "npu_sparse_lightning_indexer_grad_kl_loss", "npu_sparse_lightning_indexer_kl_loss_grad", "partial_rope",
-           "pool_groups", "pool_overlapping_groups", "rms_norm", "sparse_flash_attention", "transpose_state"]
+           "npu_sparse_lightning_indexer_grad_kl_loss", "npu_sparse_lightning_indexer_kl_loss_grad", "paged_rows",
+           "partial_rope", "pool_groups", "pool_overlapping_groups", "read_states", "recurrent_delta_rule",
+           "recurrent_delta_rule_v_first", "rms_norm", "sparse_flash_attention", "transpose_state", "write_states"]

@@ -1,6 +1,7 @@
 """Modules and context parallelism, built on the generated operators and `torch.distributed`."""
 
 from .attnres import AttnRes
+from .caches import DeltaCache
 from .core_attention import G2CoreAttention, SparseCoreAttention
 from .halo import causal_short_convs_with_cp_halo
 from .linear_attention import GatedDeltaNet, KimiDeltaAttention
@@ -13,6 +14,7 @@ from .ulysses import chunk_gated_delta_rule_ulysses, fused_chunk_kda_ulysses
 
 __all__ = [
     "AttnRes",
+    "DeltaCache",
     "G2CoreAttention",
     "GatedDeltaNet",
     "KimiDeltaAttention",

@@ -10,10 +10,11 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import functional as F
 
-from ..generated import chunk_gated_delta_rule, fused_chunk_kda
+from ..generated import chunk_gated_delta_rule, chunk_kda, delta_rule_update, fused_chunk_kda, read_states, write_states
 from ..generated.arguments import choice, real, whole_number
 from .agreement import REFUSALS, tell_mesh
 from .arguments import beside
+from .caches import DeltaCache, first_slots, refuse_without_cache
 from .module_checks import Device, check_shape, positive
 from .neighbours import place_in, sequence_order
 from .short_conv import LONGEST_KERNEL, ShortConv
@@ -23,6 +24,7 @@ from .ulysses import chunk_gated_delta_rule_ulysses, fused_chunk_kda_ulysses
 Operator = Callable[..., torch.Tensor]
 RATES = 1.0, 16.0  # the range of exp(A_log) at the start
 STEPS = 0.001, 0.1  # and that of softplus(dt_bias)
+MOST_STEPS = 16  # with more tokens for each sequence, a call with a cache takes them in chunks
 
 
 class _DeltaLayer(nn.Module):
@@ -89,31 +91,103 @@ class _DeltaLayer(nn.Module):
         steps = torch.empty_like(self.dt_bias, dtype=torch.float32).uniform_(*map(math.log, STEPS)).exp()
         self.dt_bias.copy_(steps.expm1().log())
 
-    def forward(self, hidden_states: torch.Tensor, cu_seqlens: torch.Tensor | None = None) -> torch.Tensor:
-        """[batch, tokens, hidden_size] to the same. On a mesh, cu_seqlens has the bounds in the whole sequence."""
+    def new_cache(self, slots: int, *, drafts: int = 0, dtype: torch.dtype = torch.float32) -> DeltaCache:
+        """Empty slots, with states of that type. To undo `drafts` tokens, a sequence needs one slot more than that."""
+        inputs = self.conv1d.new_cache(slots, drafts=drafts)
+        return DeltaCache(
+            inputs, inputs.new_zeros(slots, self.num_value_heads, self.head_dim, self.value_head_dim, dtype=dtype)
+        )
+
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        cu_seqlens: torch.Tensor | None = None,
+        *,
+        cache: DeltaCache | None = None,
+        slots: torch.Tensor | None = None,
+        accepted: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """[batch, tokens, hidden_size] to the same. On a mesh, cu_seqlens has the bounds in the whole sequence.
+
+        With a cache, each sequence continues from its slot. `accepted` says how many of the last call's tokens stand.
+        """
         try:
             batch: int | str = "batch" if cu_seqlens is None else 1
             check_shape("hidden_states", hidden_states, (batch, "tokens", self.hidden_size))
+            if cache is None:
+                refuse_without_cache(slots=slots, accepted=accepted)
+            else:
+                self._check_cache(cache, slots, accepted, hidden_states.shape[1] if cu_seqlens is None else 0)
             projected = self.in_proj_qkv(hidden_states)
         except REFUSALS as error:
             tell_mesh(self.device_mesh, hidden_states, error)
             raise
         if self.device_mesh is None:
             cu_seqlens = beside(cu_seqlens, hidden_states)
-        convolved = self.conv1d(projected, cu_seqlens)
-        q, k, v = convolved.split([self.key_size, self.key_size, self.value_size], dim=2)
-        o = self._attend(
+        kept = {} if cache is None else {"cache": cache.inputs, "slots": first_slots(slots), "accepted": accepted}
+        q, k, v = self.conv1d(projected, cu_seqlens, **kept).split([self.key_size, self.key_size, self.value_size], 2)
+        inputs = (
             q.unflatten(2, (self.num_heads, self.head_dim)),
             k.unflatten(2, (self.num_heads, self.head_dim)),
             v.unflatten(2, (self.num_value_heads, self.value_head_dim)),
             self.in_proj_a(hidden_states),
             self.in_proj_b(hidden_states),
-            cu_seqlens=cu_seqlens,
-            chunk_size=self.chunk_size,
         )
+        if cache is None:
+            o = self._attend(*inputs, cu_seqlens=cu_seqlens, chunk_size=self.chunk_size)
+        else:
+            o = self._continue(inputs, cache.states, slots, accepted, cu_seqlens)
         normed = F.rms_norm(o.float(), self.norm.normalized_shape, self.norm.weight.float(), self.norm.eps)
         gate = self._activate(self.in_proj_z(hidden_states).float())
         return self.out_proj((normed.flatten(2) * gate).to(o.dtype))
+
+    def _check_cache(
+        self, cache: DeltaCache, slots: torch.Tensor | None, accepted: torch.Tensor | None, tokens: int
+    ) -> None:
+        """Before the convolution has changed its part."""
+        if not isinstance(cache, DeltaCache):
+            raise TypeError(f"cache: expected what `new_cache` returns, got {type(cache).__name__}")
+        check_shape(
+            "cache.states", cache.states, (len(cache.inputs), self.num_value_heads, self.head_dim, self.value_head_dim)
+        )
+        if accepted is not None and (slots is None or slots.dim() != 2 or slots.shape[1] < tokens):
+            raise ValueError("slots: with `accepted`, each sequence needs a row of them, with one for each token")
+
+    def _continue(
+        self,
+        inputs: tuple[torch.Tensor, ...],
+        states: torch.Tensor,
+        slots: torch.Tensor | None,
+        accepted: torch.Tensor | None,
+        cu_seqlens: torch.Tensor | None,
+    ) -> torch.Tensor:
+        q, k, v, a, b = inputs
+        count, own = len(q) if cu_seqlens is None else len(cu_seqlens) - 1, first_slots(slots)
+        if accepted is not None or q.shape[:2].numel() <= MOST_STEPS * count:
+            return delta_rule_update(  # type: ignore[no-any-return]
+                *(q, k, v, states),
+                beta=b,
+                slots=own if accepted is None else slots,
+                accepted=accepted,
+                A_log=self.A_log,
+                l2_norm=True,
+                beta_logits=True,
+                cu_seqlens=cu_seqlens,
+                **self._gate(a),
+            )
+        own = torch.arange(count, device=q.device) if own is None else own
+        options = {"output_final_state": True, "cu_seqlens": cu_seqlens, "chunk_size": self.chunk_size}
+        o, ends = self._in_chunks(*inputs, initial_state=read_states(states, own), **options)
+        write_states(states, own, ends.detach())
+        return o
+
+    def _gate(self, a: torch.Tensor) -> dict[str, Any]:
+        """The decay's logits and parameters, as the recurrent operator takes them."""
+        raise NotImplementedError
+
+    def _in_chunks(self, *projected: torch.Tensor, **options: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        """As `_attend` on one device, with states."""
+        raise NotImplementedError
 
     def _attend(self, *projected: torch.Tensor, **options: Any) -> torch.Tensor:
         """The operator on q, k, v, and the logits of the decay and of beta."""
@@ -158,13 +232,21 @@ class GatedDeltaNet(_DeltaLayer):
         self.dt_bias = nn.Parameter(torch.empty(self.num_value_heads, **factory))
         self._reset_decay()
 
-    def _attend(self, *projected: torch.Tensor, **options: Any) -> torch.Tensor:
+    def _gate(self, a: torch.Tensor) -> dict[str, Any]:
+        return {"g": a, "dt_bias": self.dt_bias}
+
+    def _activated(self, *projected: torch.Tensor) -> tuple[torch.Tensor, ...]:
         q, k, v, a, b = projected
-        g = -self.A_log.float().exp() * F.softplus(a.float() + self.dt_bias.float())
+        return q, k, v, -self.A_log.float().exp() * F.softplus(a.float() + self.dt_bias.float()), b.sigmoid()
+
+    def _in_chunks(self, *projected: torch.Tensor, **options: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.operator(*self._activated(*projected), use_qk_l2norm_in_kernel=True, **options)  # type: ignore[no-any-return]
+
+    def _attend(self, *projected: torch.Tensor, **options: Any) -> torch.Tensor:
         if self.device_mesh is None:
-            return self.operator(q, k, v, g, b.sigmoid(), use_qk_l2norm_in_kernel=True, **options)[0]
+            return self._in_chunks(*projected, **options)[0]
         operator = self._across(self.device_mesh, chunk_gated_delta_rule_p2p, chunk_gated_delta_rule_ulysses)
-        return operator(q, k, v, g, b.sigmoid(), use_qk_l2norm_in_kernel=True, **options)
+        return operator(*self._activated(*projected), use_qk_l2norm_in_kernel=True, **options)
 
     def _activate(self, gate: torch.Tensor) -> torch.Tensor:
         return F.silu(gate)
@@ -212,6 +294,16 @@ class KimiDeltaAttention(_DeltaLayer):
         super()._reset_decay()
         if self.lower_bound is not None:  # the rate stands inside a sigmoid, which it would saturate
             nn.init.zeros_(self.A_log)
+
+    def _gate(self, a: torch.Tensor) -> dict[str, Any]:
+        shape = self.num_value_heads, self.head_dim
+        return {"gk": a.unflatten(2, shape), "dt_bias_k": self.dt_bias.view(shape), "lower_bound": self.lower_bound}
+
+    def _in_chunks(self, *projected: torch.Tensor, **options: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        q, k, v, a, b = projected
+        decay = {"a_log": self.A_log, "dt_bias": self.dt_bias, "lower_bound": self.lower_bound}
+        gate = a.unflatten(2, (self.num_value_heads, self.head_dim))
+        return chunk_kda(q, k, v, gate, b, l2_norm=True, gate_logits=True, beta_logits=True, **decay, **options)  # type: ignore[no-any-return]
 
     def _attend(self, *projected: torch.Tensor, **options: Any) -> torch.Tensor:
         q, k, v, a, b = projected

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from delta_calls import assert_within
+from helpers import needs_gpu
 from transformers_models import (
     GENTLE,
     INDEXED,
@@ -29,7 +30,7 @@ from cubeloom.simulator import simulate
 
 TARGETS = [
     pytest.param("cpu", id="ascend", marks=[pytest.mark.toolchain, pytest.mark.matrix]),
-    pytest.param("cuda", marks=pytest.mark.cuda_kernels),
+    pytest.param("cuda", marks=[pytest.mark.cuda_kernels, needs_gpu]),
 ]
 # Where fla or causal-conv1d is installed these run its kernels, which are coarser than the limits.
 PLUGGED_IN = {"torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule", "chunk_kimi_delta_attention"}
@@ -49,8 +50,6 @@ def on(device, name, **options):
     if not hasattr(transformers, MODELS[name][0]):
         pytest.skip(f"transformers {transformers.__version__} has no {name}")
     if device == "cuda":
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA GPU")
         model = small(name, **options).cuda()
         source = sys.modules[type(model).__module__]
         with pytest.MonkeyPatch.context() as patch:

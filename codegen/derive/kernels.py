@@ -8,6 +8,7 @@ from typing import Any
 from ..graph import (
     BOOL,
     F32,
+    I8,
     UNIT,
     Axis,
     Carry,
@@ -153,7 +154,7 @@ class _Maker:
         return self.node(value.op, operands, value.axes, value.dtype, **how)
 
     def _only_multiplied(self, operand: Value) -> bool:
-        return self.group.forms(operand, ops.ROUNDED) and operand.args[0].dtype == F32
+        return self.group.forms(operand, ops.ROUNDED) and operand.args[0].dtype == F32 and operand.rounding != I8
 
     def _shift(self, peak: Value) -> Value:
         """Where every logit is -inf, nothing is taken off them."""
@@ -192,7 +193,7 @@ class _Maker:
             for axis in self._lanes(self.group.spans[write.value] - {*value.axes}):
                 always = self.node(ops.GE, [self.node(ops.POSITION, (), [axis], axis=axis), self._number(0.0)])
                 value = self.node(ops.WHERE, [always, value, self._number(0.0)])
-        elif self.group.forms(write.value, ops.ROUNDED) and write.value.rounding == param.dtype:
+        elif self.group.forms(write.value, ops.ROUNDED) and write.value.rounding == param.dtype != I8:
             value = value.args[0]
         target = param.part(write.part) if write.part else param
         self.kernel.stores.append(Store(target, value, loose_stage(phase, self.where), self.where, live))

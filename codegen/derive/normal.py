@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from ..errors import SpecError
-from ..graph import F32, Axis, DType, Value, cone, ops
+from ..graph import F32, I8, Axis, DType, Value, cone, ops
 from ..graph.integers import as_run, is_direct
 from ..graph.ops import Form
 from .algebra import Algebra, memory_order
@@ -88,6 +88,8 @@ def _operand_type(dot: Value) -> DType:
     def behind(value: Value) -> set[DType]:
         return {each.dtype for each in cone([value]) if each.op is ops.TENSOR and each.dtype.kind == "float"}
 
+    if {*map(stored, dot.args)} == {I8}:
+        return I8
     found = {stored(each) for each in dot.args if stored(each).kind == "float"} - {F32}
     found = found or behind(dot.args[0]) & behind(dot.args[1]) - {F32}
     return found.pop() if len(found) == 1 else F32

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..graph import Axis, Kernel, Phase, Role, Stage, Value, Walk, cone, ops, optional_inputs
+from ..graph.integers import scattered
 from ..targets import Target
 from .blocks import COLUMNS, ROWS, usual_blocks
 from .spelling import listed
@@ -46,7 +47,7 @@ def _whole(kernel: Kernel) -> list[Axis]:
 
 def _uncut(kernel: Kernel, values: Iterable[Value]) -> set[Axis]:
     """The axes that these values need in one piece."""
-    found = {walk.axis.cut[1] for walk in kernel.walks if walk.axis.cut}
+    found = {walk.axis.cut[1] for walk in kernel.walks if walk.axis.cut} | kernel.untiled()
     for value in values:
         found |= value.renamed | ({value.axis} if value.op is ops.CUMSUM else set())
         found |= {axis for axis in value.axes if axis.leader != axis for axis in (axis, axis.leader)}
@@ -64,6 +65,19 @@ def _by_element(kernel: Kernel) -> Sizes:
             sides = [[axis for axis in a if axis not in b], [axis for axis in b if axis not in a]]
         for side in ([axis for axis in each if axis not in found] for each in sides):
             found |= dict.fromkeys(sorted(side, key=lambda axis: (axis.dynamic, axis.typical))[:-1], "each")
+    return found
+
+
+def _single_indices(kernel: Kernel) -> Sizes:
+    """For Ascend, which moves either single elements by a tile of indices, or a tile by single ones."""
+    found: Sizes = {}
+    reads = [(value.param, value.args) for value in kernel.values if value.op is ops.LOOKUP]
+    for param, at in (*reads, *((store.param, store.at) for store in kernel.stores if store.at)):
+        moving = [axis for each in scattered(kernel, param, at) for axis in each.axes]
+        own = kernel.lanes(axis for axis in param.axes if all(axis != each.axis for each in at))
+        others = [*own, *(axis for axis in kernel.indexed_lanes(param, at) if axis not in moving)]
+        if moving and others:
+            found |= dict.fromkeys(others if {*others} < {*moving} else moving, "each")
     return found
 
 
@@ -86,8 +100,8 @@ def _held_sums(kernel: Kernel) -> list[str]:
 
 def _on_vector_cores(kernel: Kernel) -> dict[str, str]:
     """A long axis is tiled. If it is the only one, what several passes need stays on chip while there is room."""
-    widest, tiles = _widest(kernel), _by_element(kernel)
-    long = [a for a in _whole(kernel) if a not in _uncut(kernel, kernel.values) and a.at_most > 16]
+    widest, tiles = _widest(kernel), _by_element(kernel) | _single_indices(kernel)
+    long = [a for a in _whole(kernel) if a not in {*tiles, *_uncut(kernel, kernel.values)} and a.at_most > 16]
     long = sorted(long, key=lambda axis: (axis != widest[-1], -axis.at_most))
     while long and math.prod(axis.at_most for axis in _whole(kernel) if axis not in tiles) > SHORT * 2:
         axis = long.pop(long.index(max(long, key=lambda each: each.at_most)))
@@ -128,7 +142,11 @@ def _last_first(axes: Iterable[Axis], order: Sequence[Axis]) -> list[Axis]:
 
 def _can_hold(kernel: Kernel, value: Value) -> bool:
     alone = sum(kernel.name_of(each) == kernel.name_of(value) for each in kernel.values) == 1
-    return alone and value.dtype.kind == "float" and not optional_inputs(value) and not value.param.part_name
+    return (
+        alone
+        and value.dtype.kind == "float"
+        and not (optional_inputs(value) or value.param.part_name or value.param.in_place)
+    )
 
 
 def _on_warps(kernel: Kernel) -> dict[str, str]:
@@ -142,7 +160,8 @@ def _on_warps(kernel: Kernel) -> dict[str, str]:
     blocks = usual_blocks(kernel.tasks, kernel.loop, widest, multiplies=False)
     first = next((axis for axis in widest if axis in blocks), None)
     sizes = {axis: _auto(max(blocks[axis] // 2, 1) if axis == first else blocks[axis]) for axis in blocks}
-    indexed = any(value.op in (ops.GATHER, ops.FETCH) for value in kernel.values) or any(s.live for s in kernel.stores)
+    indexed = any(value.op in (ops.GATHER, ops.FETCH, ops.LOOKUP) for value in kernel.values)
+    indexed |= any(store.needs[1:] for store in kernel.stores)
     row = [a for a in whole if a.at_most > SHORT and widest[-1] == a not in _uncut(kernel, kernel.values)]
     return {
         "block": _table({axis: sizes[axis] for axis in _last_first(blocks, widest)}),
@@ -208,7 +227,8 @@ def _units(kernel: Kernel) -> dict[Stage, list[Value]]:
 
 
 def _pipeline(kernel: Kernel) -> dict[str, str]:
-    blocks, each = usual_blocks(kernel.tasks, kernel.loop, (), multiplies=True), _by_element(kernel)
+    blocks = usual_blocks(kernel.tasks, kernel.loop, (), multiplies=True)
+    each = _by_element(kernel) | _single_indices(kernel)
     added = [store for store in kernel.stores if store.param.role is Role.SUM and len(store.value.axes) > 1]
     if any(len(carry.axes) > 1 for carry in kernel.carries):
         moves = any(window.inside for window in kernel.windows.values())

@@ -44,7 +44,7 @@ def type_of(param: Param) -> str:
     text = param.dtype.name + f"[{', '.join(a.name for a in param.declared or param.axes)}]" * bool(param.axes)
     if param.is_result:
         text = f"{param.role.value}[{text}{f', {_number(param.fill)}' * bool(param.fill)}]"
-    text = f"List[{text}]" if param.listed else text
+    text = f"List[{text}]" if param.listed else f"InOut[{text}]" if param.in_place else text
     return f"Optional[{text}]" if param.optional or param.on_demand else text
 
 
@@ -132,7 +132,10 @@ class _Speller:
     def _stages(self, steps: Iterable[Step]) -> None:
         for step in steps:
             outer, self.lines, before = self.lines, [], dict(self.known)
-            roots = [*map(value_of, step.jobs), *(job.live for job in step.jobs if isinstance(job, Store) and job.live)]
+            roots = [
+                *map(value_of, step.jobs),
+                *(each for job in step.jobs if isinstance(job, Store) for each in job.needs[1:]),
+            ]
             formed = [each for each in cone(roots, self._is_given) if each not in before]
             uses = Counter(each for value in formed for each in value.args) + Counter(roots)
             self.shared = {
@@ -189,11 +192,14 @@ class _Speller:
 
     def _store(self, store: Store) -> str:
         value = self.spell(store.value)
-        if store.live:
-            return f"scatter_add({store.param.name}, {value}, {store.live.axis.name}={self.spell(store.live.args[0])})"
+        if tests := store.needs[1:]:
+            return f"scatter{'_add' * bool(store.live)}({store.param.name}, {value}, {self._indices(tests)})"
         if store.targets:
             return f"scatter_add({', '.join(each.name for each in store.targets)}, {value})"
         return f"{_tensor(store.param)} {'+=' if store.param.role is Role.SUM else '='} {value}"
+
+    def _indices(self, tests: Sequence[Value]) -> str:
+        return ", ".join(f"{each.axis.name}={self.spell(each.args[0])}" for each in tests)
 
     def spell(self, value: Value, within: int = 0) -> str:
         if value in self.known:
@@ -233,8 +239,8 @@ class _Speller:
             return f"{'position' if op is ops.POSITION else 'within'}({axis})"
         if op is ops.FETCH:
             return f"gather({', '.join(param.name for param in value.params)})"
-        if op is ops.GATHER:
-            return f"gather({value.param.name}, {value.args[0].axis.name}={self.spell(value.args[0].args[0])})"
+        if op in (ops.GATHER, ops.LOOKUP):
+            return f"gather({value.param.name}, {self._indices(value.args)})"
         given = (self.operands.get((each, operand_type(value))) if op is ops.DOT else None for each in value.args)
         arguments = [name or self.spell(each) for name, each in zip(given, value.args, strict=True)]
         arguments += [f"{old.name}={new.name}" for old, new in value.renaming.items()]

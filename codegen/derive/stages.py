@@ -5,7 +5,23 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
-from ..graph import Axis, DType, Engine, Kernel, Param, Phase, Role, Store, Value, Walk, cone, operand_type, ops
+from ..graph import (
+    I8,
+    I32,
+    Axis,
+    DType,
+    Engine,
+    Kernel,
+    Param,
+    Phase,
+    Role,
+    Store,
+    Value,
+    Walk,
+    cone,
+    operand_type,
+    ops,
+)
 
 Operand = tuple[Value, DType]  # a value, as the cube takes it
 Job = Value | Operand | Store
@@ -29,6 +45,10 @@ def is_read(operand: Value, dtype: DType) -> bool:
     """Whether the cube takes it straight from its tensor."""
     source = operand.source
     return source.op is ops.TENSOR and operand.dtype == dtype and _is_dense(source.param, source.axes)
+
+
+def _is_exact(value: Value) -> bool:
+    return value.op is ops.DOT and operand_type(value) == I8
 
 
 def _is_dense(param: Param, lanes: Sequence[Axis]) -> bool:
@@ -92,6 +112,7 @@ class _Dealer:
     def _rank(self, value: Value) -> None:
         near = [each for each in value.args if each in self.levels and self._phase(each) is self._phase(value)]
         alone = all(each in self.on_cube and self.uses[each] == 1 and {*each.axes} == {*value.axes} for each in near)
+        alone &= not any(map(_is_exact, near))
         if value.op is ops.ADD and len(near) == 2 and alone and near[1].op is ops.DOT and value not in self.updates:
             self.on_cube.add(value)
             level = max(self.levels[each] for each in near)
@@ -118,7 +139,7 @@ class _Dealer:
 
     def _formed(self, job: Job) -> list[Value]:
         """What the job's stage computes for it."""
-        place, roots = self.jobs[job], [value_of(job), *filter(None, [getattr(job, "live", None)])]
+        place, roots = self.jobs[job], job.needs if isinstance(job, Store) else [value_of(job)]
 
         def foreign(value: Value) -> bool:
             return value not in self.levels or (self._place(value) != place and self.passes(value)[0])
@@ -150,8 +171,11 @@ class _Dealer:
             return phase, max(
                 (level + level % 2 for v, level in self.levels.items() if self._phase(v) is phase), default=0
             )
-        direct = store.param.role is Role.OUT and self.uses[value] == 1 and not (store.when or self.kernel.cut)
+        direct = (
+            store.param.role is Role.OUT and self.uses[value] == 1 and not (store.when or store.at or self.kernel.cut)
+        )
         direct &= {*value.axes} == {*self.kernel.store_axes(store)} and _is_dense(store.param, value.axes)
+        direct &= store.param.dtype == I32 if _is_exact(value) else store.param.dtype.kind == "float"
         return phase, self.levels[value] + (value in self.on_cube and not direct)
 
     def steps(self) -> list[Step]:

@@ -17,6 +17,9 @@ def run_kernel(kernel: Kernel, sizes: Sizes, run: Run) -> list[torch.Tensor | No
     arguments = {param.name: _as_seen(sizes, param, run.arguments[param.name]) for param in kernel.inputs}
     if kernel.ranks:
         return [*_top(arguments["x"], arguments["among"], sizes.of(kernel.results[0].axes[-1]))]
+    run.updated.update(
+        {each.name: arguments[each.name].clone(memory_format=torch.contiguous_format) for each in kernel.updated}
+    )
     run = replace(run, arguments=arguments)
     for result in kernel.results:
         written = all(run.holds(name) == holds for name, holds in kernel.written_when(result)[0])
@@ -89,7 +92,9 @@ def _task(run: Run, place: Place) -> None:
 def _stores(step: Step, phase: Phase) -> None:
     for store in (store for store in step.place.kernel.stores if store.stage.phase is phase):
         if all(step.run.holds(name) == holds for name, holds in store.when):
-            (_scatter_along_chain if store.targets else _scatter if store.live else _store)(step, store)
+            (_scatter_along_chain if store.targets else _scatter if store.live else _store_at if store.at else _store)(
+                step, store
+            )
 
 
 def _store(step: Step, store: Store) -> None:
@@ -98,12 +103,18 @@ def _store(step: Step, store: Store) -> None:
         if (rows := step.lead_in(param)) is not None:
             rows.copy_(step.run.round(step.folded(store.value)[: len(rows)], param.dtype))
         return
-    target, axes = step.view(param)
+    target, axes = step.place.view(param, step.run.target(param))
     tensor = step.filled(store.value, axes).tensor[tuple(map(slice, target.shape))]
     if param.role is Role.SUM:
         target.add_(tensor)
     else:
         target.copy_(step.run.round(tensor.double(), param.dtype) if param.dtype.kind == "float" else tensor)
+
+
+def _store_at(step: Step, store: Store) -> None:
+    param, (numbers, live) = store.param, step.elements(store.param, store.at)
+    target, tensor = step.run.target(param), step.filled(store.value, step.place.kernel.store_axes(store)).tensor
+    target.view(-1)[numbers[live]] = step.run.round(tensor[live], param.dtype).to(target.dtype)
 
 
 def _add_rows(target: Named, positions: torch.Tensor, live: torch.Tensor, rows: torch.Tensor) -> None:

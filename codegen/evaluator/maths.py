@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from ..graph import Axis, Maths, Param, Role, Value, cone, ops
+from ..graph import I8, Axis, Maths, Param, Role, Value, cone, ops
 from .tasks import Named, Sizes
-from .values import running_sum
+from .values import running_sum, saturated
 from .watching import Intermediate, Watcher
 
 
@@ -70,7 +70,7 @@ class _Evaluation:
     def _elementwise(self, value: Value, at: int) -> torch.Tensor:
         operands = (self.get(each, at).along(self.own(value.axes)) for each in value.args)
         dtype = torch.int64 if value.exact else torch.float64
-        found: torch.Tensor = value.op.value(
+        found: torch.Tensor = (saturated if value.rounding == I8 else value.op.value)(
             *(each if each.dtype == torch.bool else each.to(dtype) for each in operands)
         )
         return found.expand([self.length(axis, at) for axis in self.own(value.axes)])

@@ -11,7 +11,7 @@ import torch
 
 from ...templates.runtime import arguments as checks
 from ...templates.runtime import conversions
-from ..graph import FULL_NAMES, Alias, Axis, Call, DType, Family, Operator, Param, Role, Step, Value, calls_in
+from ..graph import FULL_NAMES, I8, Alias, Axis, Call, DType, Family, Operator, Param, Role, Step, Value, calls_in
 from ..graph.terms import (
     All,
     Binary,
@@ -97,7 +97,7 @@ class Frame:
         return self.names[switch] is not None and self.names[switch] is not False
 
     def round(self, tensor: torch.Tensor, dtype: DType) -> torch.Tensor:
-        if self.settings.narrowed is None:
+        if self.settings.narrowed is None or dtype.kind != "float":
             return tensor
         return tensor.to(getattr(torch, FULL_NAMES[self.dtypes.get(dtype.name, dtype.name)])).double()
 
@@ -114,9 +114,9 @@ class Frame:
     def _call(self, call: Call) -> list[torch.Tensor | None]:
         watcher = self.settings.watcher
         given = {formal.name: self.value(term) for formal, term in zip(call.kernel.inputs, call.arguments, strict=True)}
-        made = run_kernel(
-            call.kernel, self.sizes, Run(given, self.round, self.settings.narrowed or {}, watcher.observe)
-        )
+        run = Run(given, self.round, self.settings.narrowed or {}, watcher.observe)
+        made = run_kernel(call.kernel, self.sizes, run)
+        self.names |= {name: run.updated[formal.name] for formal, name in call.passed if formal.in_place}
         watcher.after(call.kernel)
         for (result, name), tensor in zip(call.made, made, strict=True):
             if name in watcher.names and tensor is not None:
@@ -134,8 +134,14 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.cpu().double() if tensor.is_floating_point() else tensor.cpu()
 
 
+def _integers(dtype: DType) -> tuple[torch.dtype, ...]:
+    return (torch.int8,) if dtype == I8 else checks.INDEX_TYPES
+
+
 def _instance(declared: Declaration) -> Any:
-    dtypes = [(torch.float64,) if declared.dtype.kind == "float" else checks.INDEX_TYPES] if declared.dtype else []
+    dtypes = (
+        [(torch.float64,) if declared.dtype.kind == "float" else _integers(declared.dtype)] if declared.dtype else []
+    )
     return getattr(checks, declared.kind)(*declared.arguments, *dtypes, **declared.options)
 
 
@@ -163,6 +169,9 @@ class EvaluatedOperator:
         frame, first = self._checked(dict(call.arguments)), call.arguments[self.wrapper.first.name]
         with torch.set_grad_enabled(operator.differentiable and torch.is_grad_enabled()):
             results = self._results(frame)
+        for param in operator.updated:
+            given = call.arguments[param.name]
+            given.detach().copy_(frame.names[param.name].detach().view(given.shape))
         place = (first[0] if self.wrapper.first.listed else first).device
         placed = (_each(lambda tensor: tensor.to(place), each) for each in results)
         return Frame(

@@ -91,13 +91,13 @@ class Place:
             return range(self.points[slide.step], self.stretch(axis).length, self.sizes.of(slide.step))
         return self.windows[axis.leader] if axis.leader in self.windows else range(self.stretch(axis).length)
 
-    def view(self, param: Param, tensor: torch.Tensor, indexed: Axis | None = None) -> Named:
-        """A sequence's last piece may lack rows here. Along the `indexed` axis, it has all of the sequence."""
+    def view(self, param: Param, tensor: torch.Tensor, *indexed: Axis) -> Named:
+        """A sequence's last piece may lack rows here. Along the `indexed` axes, it has all of the sequence."""
         packed, rows = param.packed_axis, self.kernel.rows_of(param)
         axes: list[Axis] = []
         for axis in param.whole.axes:
             dimension, begin = len(axes), self.stretch(axis).begin if axis.original == packed else 0
-            if axis == UNIT or axis in self.points:
+            if axis == UNIT or (axis in self.points and axis not in indexed):
                 position = self.stretch(packed).row if packed and axis == packed.ragged else self.points.get(axis, 0)
                 tensor = tensor.select(dimension, begin + position)
                 continue
@@ -111,12 +111,12 @@ class Place:
                     tensor = self._taken(tensor, len(axes), factor)
                     axes += [factor] * (factor not in self.points)
                 continue
-            span = range(self.stretch(axis).length) if axis == indexed or axis in rows else self.span(axis)
-            if axis in rows and axis != indexed and self.kernel.cut:
+            span = range(self.stretch(axis).length) if axis in indexed or axis in rows else self.span(axis)
+            if axis in rows and axis not in indexed and self.kernel.cut:
                 size = self.sizes.of(rows[axis])
                 span = span[self.points[self.kernel.cut] * size :][:size]
             tensor = tensor[(slice(None),) * dimension + (slice(begin + span.start, begin + span.stop, span.step),)]
-            axes.append(axis if axis == indexed else rows.get(axis, axis))
+            axes.append(axis if axis in indexed else rows.get(axis, axis))
         return Named(tensor, tuple(axes))
 
     def _taken(self, tensor: torch.Tensor, dimension: int, axis: Axis) -> torch.Tensor:

@@ -1,14 +1,14 @@
 """The value of each operation in one step of one task."""
 
 import string
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from ..graph import Axis, DType, Param, Value, operand_type, ops
+from ..graph import I8, Axis, DType, Param, Value, operand_type, ops
 from .tasks import Named, Place
 
 Round = Callable[[torch.Tensor, DType], torch.Tensor]
@@ -22,6 +22,10 @@ class Run:
     round: Round
     narrowed: Mapping[Value, DType]  # what a schedule rounds
     observe: Callable[[Place, Value, Named], None]
+    updated: dict[str, torch.Tensor] = field(default_factory=dict)  # the copies of `InOut` tensors that get the writes
+
+    def target(self, param: Param) -> torch.Tensor:
+        return self.updated[param.name] if param.in_place else self.arguments[param.name]  # type: ignore[no-any-return]
 
     def holds(self, switch: str) -> bool:
         return self.arguments[switch] is not None and self.arguments[switch] is not False
@@ -48,6 +52,10 @@ def _inside(positions: torch.Tensor, span: range) -> torch.Tensor:
 def _rows(tensor: torch.Tensor, positions: torch.Tensor, live: torch.Tensor) -> torch.Tensor:
     padded = torch.cat([tensor, tensor.new_zeros(1, tensor.shape[1])])
     return padded[positions.long().where(live, len(tensor))]
+
+
+def saturated(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.nan_to_num(0).clamp(-128, 127).round()
 
 
 def running_sum(value: Value, tensor: torch.Tensor, dimension: int) -> torch.Tensor:
@@ -85,7 +93,7 @@ class Step:
         return Named(tensor if value.dtype.kind == "index" else tensor.double(), axes)
 
     def view(self, param: Param, indexed: Axis | None = None) -> Named:
-        return self.place.view(param, self.run.arguments[param.name], indexed)
+        return self.place.view(param, self.run.arguments[param.name], *filter(None, [indexed]))
 
     @cached_property
     def links(self) -> list[Link]:
@@ -123,6 +131,8 @@ class Step:
         operands = [self(operand).along(value.axes) for operand in value.args]
         dtype = torch.int64 if value.exact else torch.float64
         result = value.op.value(*(each if each.dtype == torch.bool else each.to(dtype) for each in operands))
+        if value.rounding == I8:
+            return Named(saturated(result).long(), value.axes)
         return Named(self.run.round(result, value.rounding) if value.rounding else result, value.axes)
 
     def _switch(self, value: Value) -> Named:
@@ -141,8 +151,9 @@ class Step:
         letters = dict(zip((value.axis, *value.axes), string.ascii_letters, strict=False))
         shapes = (*(each.axes for each in operands), value.axes)
         left, right, result = ("".join(map(letters.__getitem__, axes)) for axes in shapes)
-        rounded = (self.run.round(each.tensor, operand_type(value)) for each in operands)
-        return Named(torch.einsum(f"{left},{right}->{result}", *rounded), value.axes)
+        rounded = (self.run.round(each.tensor, operand_type(value)).double() for each in operands)
+        product = torch.einsum(f"{left},{right}->{result}", *rounded)
+        return Named(product if value.dtype.kind == "float" else product.long(), value.axes)
 
     def _scan(self, value: Value) -> Named:
         tensor, axes = self(value.args[0])
@@ -174,6 +185,27 @@ class Step:
             columns = self(live.args[0]).tensor.long().where(self(live).tensor, rows.shape[-1])
             return Named(torch.nn.functional.pad(rows, (0, 1))[..., columns], value.axes)
         return Named(_rows(rows, self(live.args[0]).along(slots), self(live).along(slots)), value.axes)
+
+    def elements(self, param: Param, at: Sequence[Value]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Where the elements of an indexed access lie in the flattened tensor, and which of them are in range."""
+        axes, tests = self.place.kernel.indexed_lanes(param, at), {each.axis: each for each in at}
+        whole = self.run.arguments[param.name]
+        numbers, own = self.place.view(param, torch.arange(whole.numel()).view(whole.shape), *tests)
+        shape = [self.size(axis) for axis in axes]
+        positions, live = [], torch.ones(shape, dtype=torch.bool)
+        for axis, size in zip(own, numbers.shape, strict=True):
+            test = tests.get(axis)
+            index = self(test.args[0]) if test else Named(torch.arange(self.size(axis)), (axis,))
+            live = live & (self(test).along(axes) if test else index.along(axes) < size)
+            positions.append(index.along(axes))
+        if not numbers.numel():
+            return torch.zeros(shape, dtype=torch.int64), live
+        return numbers[tuple(each.where(live, 0).long() for each in positions)].expand(shape), live
+
+    def _lookup(self, value: Value) -> Named:
+        (numbers, live), whole = self.elements(value.param, value.args), self.run.arguments[value.param.name].flatten()
+        padded = torch.cat([whole, whole.new_full((1,), value.dtype.blank)])
+        return Named(padded[numbers.where(live, len(whole))], value.axes)
 
     def _visited(self, value: Value) -> Named:
         return Named(torch.cat([link.live for link in self.links]), value.axes)
@@ -211,6 +243,7 @@ _RULES: dict[ops.Op, Callable[[Step, Value], Named]] = {
     ops.RENAME: Step._rename,
     ops.WITHIN: Step._within,
     ops.GATHER: Step._gather,
+    ops.LOOKUP: Step._lookup,
     ops.VISITED: Step._visited,
     ops.FETCH: Step._fetch,
     ops.UNFOLD: Step._unfold,

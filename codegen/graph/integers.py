@@ -1,12 +1,14 @@
 """Tiles of integers are taken as f32. Where that could make different ones equal, they are formed again exactly."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from . import ops
 from .axes import Axis
+from .kernels import Kernel
 from .ops import Op
+from .params import Param
 from .values import Value, cone
 
 EXACT_IN_F32 = 2**24
@@ -51,7 +53,8 @@ def is_direct(value: Value) -> bool:
     parts = cone([value])
     direct = all(part.op.form is not ops.Form.LEAF or _is_given(part) for part in parts)
     plain = all(_keeps_integers(part) and part.op is not ops.WHERE for part in parts if part.args and part.axes)
-    scalars = all(part.op.form is ops.Form.ELEMENTWISE for part in parts if part.args)
+    single = {each for part in parts if part.op is ops.LOOKUP and part.is_whole for each in (part, *part.args)}
+    scalars = all(part.op.form is ops.Form.ELEMENTWISE or part in single for part in parts if part.args)
     return direct and plain and scalars and _leaves(value) is not None
 
 
@@ -83,6 +86,11 @@ def magnitude(value: Value) -> float:
         }
         bounds[each] = rules.get(each.op, math.inf)
     return bounds[value]
+
+
+def is_position(value: Value) -> bool:
+    """Whether it is whole at every element, and so may be an index."""
+    return is_integer(value) or value.op is ops.FLOOR or magnitude(value) <= EXACT_IN_F32
 
 
 def linear_terms(value: Value) -> dict[Value | None, float]:
@@ -134,7 +142,8 @@ def unstaged(value: Value, made: dict[Value, Value]) -> Value:
 def _may_be_large(value: Value) -> bool:
     if value.op is ops.CONSTANT:
         return abs(value.number) >= EXACT_IN_F32
-    return value.op in (ops.TENSOR, ops.SCALAR) and value.dtype.kind == "index"
+    is_read = value.op in (ops.TENSOR, ops.SCALAR, ops.LOOKUP, ops.DOT)
+    return is_read and value.dtype.kind == "index" and value.dtype.widest > 1
 
 
 def needs_exact(op: Op, args: list[Value]) -> bool:
@@ -154,3 +163,14 @@ def exact(value: Value, remake: Callable[[Value, list[Value]], Value], made: dic
         condition = value.args[: value.op is ops.WHERE]
         made[value] = operands[0] if value.op is ops.COPY else remake(value, [*condition, *operands])
     return made[value]
+
+
+def scattered(kernel: Kernel, param: Param, at: Sequence[Value]) -> list[Value]:
+    """Of the tests of an access's indices, those whose index has axes and is not that of a slice."""
+
+    def is_slice(test: Value) -> bool:
+        others = [each for each in at if each is not test]
+        rest = {*kernel.lanes(set(param.axes) - {each.axis for each in at}), *(a for each in others for a in each.axes)}
+        return bool(as_run(test.args[0])) and test.axes[0] not in rest and test.axis not in kernel.windows
+
+    return [test for test in at if test.axes and not is_slice(test)]

@@ -1,6 +1,6 @@
 """A kernel: what its tasks and its loop walk, what it carries, and what it stores."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -11,7 +11,7 @@ from ..errors import Location
 from . import ops
 from .axes import UNIT, Axis, elements
 from .params import Condition, Param, Role
-from .values import Carry, Value, cone
+from .values import Carry, Value, cone, index_tensors
 
 Engine = Literal["cube", "vector"]
 
@@ -80,6 +80,11 @@ class Store:
     live: Value | None = None  # for a scatter: `within(index, axis)`
     when: Condition = ()
     targets: tuple[Param, ...] = ()  # for a scatter along a chain: one for each link, the first being `param`
+    at: tuple[Value, ...] = ()  # for a plain store by index: `within(index, axis)` of each axis that is indexed
+
+    @property
+    def needs(self) -> tuple[Value, ...]:
+        return self.value, *filter(None, [self.live]), *self.at
 
 
 @dataclass(eq=False)
@@ -126,6 +131,10 @@ class Kernel:
         return [param for param in self.params if param.is_result]
 
     @property
+    def updated(self) -> list[Param]:
+        return [param for param in self.params if param.in_place]
+
+    @property
     def walks(self) -> list[Walk]:
         return self.tasks + self.loop
 
@@ -165,6 +174,8 @@ class Kernel:
 
     def store_axes(self, store: Store) -> tuple[Axis, ...]:
         """The lanes that a store writes, in the order of memory."""
+        if store.at:
+            return self.indexed_lanes(store.param, store.at)
         lanes = self.lanes(store.param.axes[2 * self.leads_in(store.param) :])
         if store.targets:
             assert self.chain
@@ -172,6 +183,25 @@ class Kernel:
         if store.live and store.live.axis == store.param.axes[-1]:
             return *lanes[:-1], store.live.axes[0]
         return (store.live.axes[0], lanes[1]) if store.live else lanes
+
+    def indexed_lanes(self, param: Param, at: Sequence[Value]) -> tuple[Axis, ...]:
+        """A tensor's, with those of each index in place of the axis that it points into."""
+        indices = {each.axis: each.axes for each in at}
+        return tuple(dict.fromkeys(lane for axis in param.axes for lane in indices.get(axis, self.lanes([axis]))))
+
+    def is_scattered(self, result: Param) -> bool:
+        return any(store.at for store in self.stores_to(result))
+
+    def old_values(self, roots: Iterable[Value], carried: bool = True) -> list[Value]:
+        """The reads of `InOut` tensors that some values need: with `carried`, also by way of earlier steps."""
+        found = cone(roots, lambda each: each.op is ops.CARRY and not carried)
+        return [value for value in found if any(tensor.in_place for tensor in value.tensors)]
+
+    def untiled(self) -> set[Axis]:
+        """Where it reads what it updates, it holds all of both, so that no tile is read after another is written."""
+        reads = self.old_values(self.values)
+        written = (self.store_axes(store) for store in self.stores if store.param.in_place and reads)
+        return {axis for axes in (*(value.axes for value in reads), *written) for axis in axes}
 
     def leads_in(self, result: Param) -> bool:
         """Whether a result takes what is folded onto the rows before each sequence. Its first two axes find them."""
@@ -233,7 +263,9 @@ class Kernel:
     @cached_property
     def values(self) -> list[Value]:
         """Everything that reaches a result, operands first."""
-        return cone([*(store.value for store in self.stores), *(store.live for store in self.stores if store.live)])
+        return cone(
+            [*(store.value for store in self.stores), *(each for store in self.stores for each in store.needs[1:])]
+        )
 
     def lane_axes(self) -> list[Axis]:
         stored = (axis for store in self.stores for axis in self.store_axes(store))
@@ -243,7 +275,14 @@ class Kernel:
         """The axis whose positions an index tensor holds."""
         found = [axis for axis, window in self.windows.items() if window.picks and window.picks.param == param]
         found += [value.axis for value in self.values if value.op is ops.WITHIN and param in value.args[0].params]
+        tests = [each for value in self.values if value.op is ops.LOOKUP for each in value.args]
+        tests += [each for store in self.stores for each in store.at]
+        found += [each.axis for each in tests if param in index_tensors(each.args[0])]
         return found[0] if found else None
+
+    def destinations(self) -> set[Param]:
+        """The index tensors of its plain stores. Two tasks must not find the same position there."""
+        return {param for store in self.stores for each in store.at for param in index_tensors(each.args[0])}
 
     def fetched(self) -> list[Param]:
         """The inputs that are read along a chain or through pages, where one address serves several tensors."""

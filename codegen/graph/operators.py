@@ -128,6 +128,10 @@ class Operator:
         return [name for name in (self.name, self.also, self.as_class) if name]
 
     @property
+    def updated(self) -> list[Param]:
+        return [param for param in self.params if param.in_place]
+
+    @property
     def packs_by_bounds(self) -> bool:
         """Whether giving the bounds is what makes its tensors packed. They then keep a batch of one."""
         roles = {param.role for param in self.params}
@@ -172,6 +176,9 @@ class Operator:
         values = (value for maths in self.maths for value in cone(maths.results.values()) if value.op is ops.TAKE)
         taken = (value.axis for value in values if any(each.name == param.name for each in value.args[1].tensors))
         return next(filter(None, (*taken, *(call.kernel.indexed_axis(formal) for call, formal in uses))), None)
+
+    def destinations(self) -> set[str]:
+        return {name for call in self.calls() for formal, name in call.passed if formal in call.kernel.destinations()}
 
     @property
     def skippable(self) -> list[str]:

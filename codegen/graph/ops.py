@@ -217,6 +217,7 @@ CARRY = Op("carry", Form.LEAF)  # what `carry` was after the step before
 RENAME = Op("rename", Form.ACCESS)  # by `renaming`
 WITHIN = Op("within", Form.ACCESS, gives="bool")  # whether an index is in the range of `axis`
 GATHER = Op("gather", Form.ACCESS)  # the rows of `param` at the index of its operand, a WITHIN
+LOOKUP = Op("lookup", Form.ACCESS)  # any part of `param`, at the indices of its operands, each a WITHIN
 VISITED = Op("visited", Form.ACCESS, gives="bool")  # whether a slot of the chain `axis` is live
 FETCH = Op("fetch", Form.ACCESS)  # the rows of `params` along a chain, or of `param` through pages
 UNFOLD = Op("unfold", Form.ACCESS)  # a tensor's rows at each tap; `params` may have the rows before each sequence

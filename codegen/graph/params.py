@@ -38,6 +38,7 @@ class Param:
     flat: bool = False  # any shape with as many elements will do
     other_shapes: tuple[tuple[Axis, ...], ...] = ()  # of the same elements
     keyword_only: bool = False
+    in_place: bool = False  # an input that is also written
     on_demand: bool = False  # a result that is None unless it is written
     fill: float = 0.0  # what an `Out` holds where no task writes it
     declared: tuple[Axis, ...] = ()  # its axes as they are written, if the kernel takes a product of them apart

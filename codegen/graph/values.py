@@ -78,7 +78,7 @@ class Value:
     @property
     def tensors(self) -> tuple[Param, ...]:
         """Those that it reads itself."""
-        return self.params if self.op in (ops.TENSOR, ops.GATHER, ops.FETCH) else ()
+        return self.params if self.op in (ops.TENSOR, ops.GATHER, ops.LOOKUP, ops.FETCH) else ()
 
     def is_constant(self, number: float) -> bool:
         return self.op is ops.CONSTANT and self.number == number
@@ -118,7 +118,7 @@ def optional_inputs(value: Value) -> set[str]:
         parts = [needs[operand] for operand in part.args]
         if part.op is ops.SWITCH:
             parts[0] = parts[0] - dict(part.when).keys()
-        elif part.op in (ops.TENSOR, ops.GATHER, ops.SCALAR) and part.param.optional:
+        elif part.op in (ops.TENSOR, ops.GATHER, ops.LOOKUP, ops.SCALAR) and part.param.optional:
             parts.append({part.param.name})
         needs[part] = set().union(*parts)
     return needs[value]
@@ -137,3 +137,10 @@ def added_product(value: Value) -> Value | None:
 def operand_type(dot: Value) -> DType:
     """What a product's operands are rounded to: unless stated, the storage type of either, if it is not f32."""
     return dot.rounding or next((operand.dtype for operand in dot.args if operand.dtype != F32), F32)
+
+
+def index_tensors(index: Value) -> set[Param]:
+    """Those of which an index may be an element."""
+    if index.op in (ops.WHERE, ops.SWITCH, ops.COPY):
+        return {param for each in index.numbers for param in index_tensors(each)}
+    return {*index.tensors}

@@ -46,7 +46,7 @@ class Launcher:
 def launcher(family: Family, kernel: Kernel, functions: Mapping[Plan, Function]) -> Launcher:
     return Launcher(
         kernel,
-        {param.name: _view(family, kernel, param) for param in kernel.inputs if param.axes and not kernel.ranks},
+        {param.name: view(family, kernel, param) for param in kernel.inputs if param.axes and not kernel.ranks},
         {
             value.param: value.args[0].axis
             for value in kernel.values
@@ -58,7 +58,7 @@ def launcher(family: Family, kernel: Kernel, functions: Mapping[Plan, Function])
     )
 
 
-def _view(family: Family, kernel: Kernel, param: Param) -> View:
+def view(family: Family, kernel: Kernel, param: Param) -> View:
     axes = strided_axes(family, kernel, param)
     if axes and (param.listed or kernel.slide) and Walk(axes[-1], blocked=True) in kernel.walks:
         limits = (each.blocks[axes[-1]].limit for each in family.schedules if each.kernel is kernel)

@@ -87,7 +87,9 @@ def _made(axis: Axis, call: Call, known: Mapping[str, Kind]) -> dict[str, Kind]:
             return Kind.WRONG if spoilt or any(each.axes[-1] == axis for each in kernel.params[::2]) else Kind.EXACT
         stores, adds = kernel.stores_to(result), result.role is Role.SUM
         roots = [_summand(store.value) if adds else store.value for store in stores]
-        if _goes_along(kernel, axis) or is_wrong([*roots, *bounds, *(store.live for store in stores if store.live)]):
+        if _goes_along(kernel, axis) or is_wrong(
+            [*roots, *bounds, *(each for store in stores for each in store.needs[1:])]
+        ):
             return Kind.WRONG
         walked = any(_is_in(axis, walk.axis) for walk in kernel.walks)
         spanned = walked or any(_is_in(axis, each) for root in roots for each in root.axes)

@@ -31,7 +31,7 @@ def allocation(family: Family, kernel: Kernel, result: Param) -> Allocation:
     when = tuple(written) if result.on_demand else ()
     if result.role is Role.SUM or kernel.leads_in(result):
         return Allocation(result, "zeros", when=when)
-    if result in family.read_beyond_window:
+    if result in family.read_beyond_window or kernel.is_scattered(result):
         return Allocation(result, "filled", when=when)
     test = _filled_if(family, kernel, result)
     return Allocation(result, "filled" if test else "empty", test, when)
@@ -52,7 +52,13 @@ def _filled_if(family: Family, kernel: Kernel, result: Param) -> Term | None:
 def has_tail(kernel: Kernel, result: Param) -> bool:
     """Whether it is allocated as it comes, so that the rows after the last packed sequence hold anything."""
     packed = first_ragged(result.axes)
-    if not packed or packed.cut or result.role is not Role.OUT or result.dtype.kind == "index":
+    if (
+        not packed
+        or packed.cut
+        or result.role is not Role.OUT
+        or result.dtype.kind == "index"
+        or kernel.is_scattered(result)
+    ):
         return False
     return bool(kernel.rows_of(result) or (kernel.joint and kernel.joint.axis == packed))
 

@@ -6,6 +6,7 @@ from ..graph import F32, I32, Family, Operator, Param, Role, calls_in, ops
 from ..graph.terms import Guard, Term, assuming, joined, opposite
 from .bodies import Body, body
 from .declarations import Declaration, declarations
+from .launches import View, view
 from .splits import Split, leading_extents, splits
 
 
@@ -32,6 +33,7 @@ class Wrapper:
     backward: Body | None
     omitted: dict[str, str]  # the inputs that the backward says nothing of, each with the place where it should
     splits: dict[str, Split]
+    updates: list[tuple[str, View]]  # how kernels see each tensor that they update
 
     @property
     def shapes(self) -> dict[str, tuple[tuple[str, ...], ...]]:
@@ -58,7 +60,7 @@ def wrapper(family: Family, operator: Operator) -> Wrapper:
         lists=[
             param
             for param in params
-            if param.dtype.kind == "index" and len(param.axes) == 1 and param.role is not Role.PAGES
+            if param.dtype.blank == -1 and len(param.axes) == 1 and param.role is not Role.PAGES and not param.in_place
         ],
         conversions=_conversions(family, operator),
         declarations=declarations(family, operator),
@@ -67,7 +69,15 @@ def wrapper(family: Family, operator: Operator) -> Wrapper:
         forward=body(family, operator, operator.forward, [output.name for output in outputs], operator.results),
         backward=body(family, operator, operator.backward, gradients, gradients) if operator.backward else None,
         omitted={name: f"{family.name}/{where.brief}" for name, where in operator.omitted.items()},
-        splits={} if operator.internal else splits(family, operator),
+        splits={} if operator.internal or operator.updated else splits(family, operator),
+        updates=list(
+            dict.fromkeys(
+                (name, view(family, call.kernel, formal))
+                for call in operator.calls()
+                for formal, name in call.passed
+                if formal.in_place and len(operator.calls()) > 1
+            )
+        ),
     )
 
 
@@ -77,7 +87,7 @@ def _conversions(family: Family, operator: Operator) -> dict[str, list[str]]:
     working = family.working_type
     casts = working.is_variable and ("f32" not in working.choices or any(value.op is ops.DOT for value in values))
     wanted = {"autocast": working if casts else None, "widened": F32, "narrowed": I32}
-    tensors = [param for param in operator.params if param.role is Role.INPUT]
+    tensors = [param for param in operator.params if param.role is Role.INPUT and not param.in_place]
     return {
         name: found
         for name, dtype in wanted.items()

@@ -7,7 +7,7 @@ from ..graph import Role
 from ..graph import ops as graph
 from ..schedule.plan import Plan
 from ..tile import Function, ops
-from . import arithmetic, indices, products, reductions, rows, switches, values
+from . import arithmetic, indices, lookups, products, reductions, rows, switches, values
 from .context import Context, Rule, Scope
 from .fused import lower_fused
 from .groups import lower_groups
@@ -34,7 +34,7 @@ RULES: Mapping[graph.Op, Sequence[Rule]] = defaultdict(
         graph.SCALAR: [values.scalar],
         graph.TENSOR: [values.tensor],
         graph.RENAME: [values.rename],
-        graph.ROUNDED: [arithmetic.rounded],
+        graph.ROUNDED: [arithmetic.saturated, arithmetic.rounded],
         graph.COPY: [arithmetic.copy],
         graph.EXP: [arithmetic.exp_of_negated, arithmetic.exp_by_exp2, arithmetic.elementwise],
         graph.ADD: [
@@ -50,6 +50,7 @@ RULES: Mapping[graph.Op, Sequence[Rule]] = defaultdict(
         graph.WITHIN: [indices.within],
         graph.VISITED: [indices.visited],
         graph.GATHER: [rows.gather],
+        graph.LOOKUP: [lookups.lookup],
         graph.FETCH: [rows.fetch],
     },
 )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..graph import BOOL, F32, I64, Axis, DType, Value, cone
+from ..graph import BOOL, F32, I8, I64, Axis, DType, Value, cone
 from ..graph import ops as graph
 from ..schedule.plan import ordered
 from ..tile import SIGNS, Expr, lift, ops
@@ -11,6 +11,8 @@ from .context import Context, Tile
 from .lanes import shape, spread
 from .positions import element_type, extent, scope_of
 from .values import MOST_NODES, align, compute, convert, get, key, named, uniform
+
+WHOLE_ONLY = 1.5 * 2**23
 
 
 def apply(op: graph.Op, operands: Sequence[Expr], exact: bool = False) -> Expr:
@@ -144,6 +146,19 @@ def filled(cx: Context, value: Value, axes: Sequence[Axis], dtype: DType = F32) 
 
 def copy(cx: Context, value: Value) -> Tile:
     return convert(cx, get(cx, value.args[0]), F32)
+
+
+def saturated(cx: Context, value: Value) -> Tile | None:
+    """Beside 1.5 * 2^23, an f32 has no bits for a fraction. So adding that rounds to the nearest, and ties to even."""
+    if value.dtype != I8:
+        return None
+    tile = named(cx, convert(cx, get(cx, value.args[0]), F32), "unrounded", value)
+    bounded = ops.minimum(
+        ops.maximum(ops.where(tile.expr.equals(tile.expr), tile.expr, 0.0), -128.0, propagate_nan=True),
+        127.0,
+        propagate_nan=True,
+    )
+    return convert(cx, tile.becomes(bounded + WHOLE_ONLY - WHOLE_ONLY), I8)
 
 
 def rounded(cx: Context, value: Value) -> Tile:

@@ -19,7 +19,7 @@ from .lanes import copies, open_lanes, shape
 from .positions import count, element_type, extent
 from .products import operand, operand_key
 from .residents import Resident
-from .stores import effect_of, run
+from .stores import effect_of, run, updates_of
 from .tasks import locate_task, visibility
 from .values import align, get, key, named, named_here
 
@@ -97,14 +97,18 @@ def _hand_to_next_launch(cx: Context) -> None:
 
 
 def write_results(cx: Context, phase: Phase, needed_later: Sequence[Value] = ()) -> None:
-    stores = [store for store in cx.unit.stores if store.stage.phase is phase]
+    own = [store for store in cx.unit.stores if store.stage.phase is phase]
+    needs_old = cx.kernel.old_values([*(each for store in own for each in store.needs), *needed_later], carried=False)
+    updates = [store for store in own if store.param.in_place and needs_old]
+    stores = [store for store in own if store not in updates]
     while stores:
         done = next(n for n in range(1, len(stores) + 1) if _can_pause(cx, stores[:n], stores[n:]))
         now, stores = stores[:done], stores[done:]
         later = [store.value for store in stores]
         turn = replace(cx, postponed=frozenset(cone(later)) - set(cone(store.value for store in now)))
-        run(turn, [effect_of(cx, store) for store in now], [*needed_later, *later])
+        run(turn, [effect_of(cx, store) for store in now], [*needed_later, *later, *(each.value for each in updates)])
         _hand_on(turn, now[-1].stage, later)
+    run(cx, updates_of(cx, updates, needed_later), needed_later)
 
 
 def _can_pause(cx: Context, done: Sequence[Store], rest: Sequence[Store]) -> bool:

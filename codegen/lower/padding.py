@@ -26,7 +26,7 @@ def padding(value: Value, axis: Axis, given: Mapping[Value, Padding], masked_gat
         if value.op is graph.WITHIN and value.args[0].op is not graph.TENSOR:
             return None
         if value.op in (graph.TENSOR, graph.WITHIN, graph.VISITED):
-            return -1.0 if value.dtype.kind == "index" else 0.0
+            return float(value.dtype.blank)
         if value.op in (graph.GATHER, graph.FETCH):  # unless it is masked, padded slots hold some row of the tensor
             return 0.0 if axis == value.axes[-1] or masked_gather else None
         if value.op is graph.RENAME:
@@ -55,4 +55,5 @@ def with_identity(cx: Context, operand: Value, reduction: Value, formed: Tile | 
         given |= {carry.update: None for carry in cx.kernel.carries}
     if padding(operand, axis, given, not clamps_gathers(cx)) == identity:
         return tile
-    return tile.becomes(ops.where(spread(cx, cx.lane(axis).real, [axis], tile.axes), tile.expr, identity))
+    other = identity if tile.dtype.kind == "float" else ops.zeros_like(tile.expr)
+    return tile.becomes(ops.where(spread(cx, cx.lane(axis).real, [axis], tile.axes), tile.expr, other))

@@ -100,6 +100,8 @@ def locate(cx: Context, counter: Expr, walks: Sequence[Walk], only: Container[Wa
         else:
             set_point(cx, axis, ops.i64(first(cx, axis) + number))
             enter_piece(cx, axis)
+            if axis.ragged and not axis.cut:
+                state_place(cx, axis)
 
 
 def enter_piece(cx: Context, axis: Axis) -> None:

@@ -101,7 +101,8 @@ def dot(cx: Context, product: Value, total: Tile | None = None) -> Tile:
     b = align(cx, operand(cx, right, product), (product.axis, columns))
     tiles = [a, b, *filter(None, [total])]
     formed = ops.dot(*(each.expr for each in tiles), shape=shape(cx, (rows, columns)) if cx.plan.groups else None)
-    return Tile(formed, (rows, columns), F32, cx.deepest(*(each.scope for each in tiles)))
+    formed = formed if product.dtype == F32 else formed.with_options(out_dtype=product.dtype)
+    return Tile(formed, (rows, columns), product.dtype, cx.deepest(*(each.scope for each in tiles)))
 
 
 def _adds_product(cx: Context, value: Value) -> bool:

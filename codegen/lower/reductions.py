@@ -123,7 +123,7 @@ def accumulate(cx: Context, value: Value, alongside: Callable[[Context], None] =
     for each in group:
         first = cx.kernel.summed_product(each) or terms(cx, each)[0]
         axes = result_axes(cx, first) if first.op is graph.DOT else ordered(cx.plan, each.axes)
-        start = replace(uniform(cx, first.op.identity, axes), scope=cx.scope)
+        start = replace(uniform(cx, first.op.identity, axes, each.dtype), scope=cx.scope)
         if each in late:
             sizes = [*shape(cx, start.axes), tile_size(cx, cx.unit, axis)]
             start = replace(start, expr=ops.zeros(sizes, lift(F32)), axes=(*start.axes, axis))
@@ -167,4 +167,5 @@ def _with_part(cx: Context, total: Tile, summands: list[Value]) -> Iterator[Expr
 def _is_long(cx: Context, product: Value) -> bool:
     """Tensor cores truncate as they accumulate, so the tiles of a long product are added outside them."""
     block = cx.plan.schedule.blocks.get(product.axis)
-    return ((block and block.limit) or product.axis.at_most) > LONG_PRODUCT and cx.needs("add_long_products_outside")
+    depth = (block and block.limit) or product.axis.at_most
+    return depth > LONG_PRODUCT and product.dtype == F32 and cx.needs("add_long_products_outside")

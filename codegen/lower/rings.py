@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from ..graph import F32, Value, optional_inputs
+from ..graph import F32, UNIT, Value, optional_inputs
 from ..graph import ops as graph
 from ..schedule.plan import Ring
 from ..tile import Assign, Branch, Expr, Store, ops
@@ -28,12 +28,18 @@ def _through_ring(cx: Context, ring: Ring) -> Expr:
     return cx.fact("listed" if ring.layout[0].links else "paged", ring.layout[0])
 
 
+def _row_pitch(cx: Context, ring: Ring) -> Expr:
+    """In the tensor of an axis that may be paged."""
+    return ops.product(extent(cx, axis) for axis in ring.value.param.axes[2:] if axis != UNIT)
+
+
 def _fetched(cx: Context, ring: Ring, slot: Expr) -> Expr:
     """The first row of the step's block, in the ring or in its tensor."""
     axis, params, test = ring.layout[0], ring.value.params, _through_ring(cx, ring)
     pitch, memory, name = extent(cx, ring.layout[1]), cx.fact("ring", ring), f"{ring.name}_base"
     if not axis.links:
-        direct = ops.total([pointer(cx, params[0]), origin(cx, params[0]), ops.i64(cx.fact("start", axis)) * pitch])
+        first = ops.i64(cx.fact("start", axis)) * _row_pitch(cx, ring)
+        direct = ops.total([pointer(cx, params[0]), origin(cx, params[0]), first])
         return cx.shared(name, [ops.choose(test, memory + slot, direct)], cx.root)
     tensor, lane = by_link(cx, [as_address(pointer(cx, param)) for param in params]), cx.lane(axis)
     chosen = ops.cast(ops.where(test, as_address(memory), tensor), ops.pointer_type(memory))
@@ -58,6 +64,8 @@ def _place(cx: Context, ring: Ring, distance: int) -> tuple[Expr, Expr]:
         sizes[1] = extent(cx, ring.layout[1])
     if fetched and ring.writer is not cx.unit:
         terms = [_fetched(cx, ring, start)]
+        if ring.layout[0].page and _row_pitch(cx, ring) != sizes[1]:
+            sizes[1] = ops.choose(_through_ring(cx, ring), sizes[1], _row_pitch(cx, ring))
     else:
         terms = [
             cx.shared(f"{ring.name}_{'previous' if distance else 'base'}", [cx.fact("ring", ring), start], cx.root)
@@ -75,7 +83,7 @@ def _write(cx: Context, ring: Ring) -> None:
 
 def _read(cx: Context, ring: Ring, distance: int) -> Tile:
     address, mask = _place(cx, ring, distance)
-    load = ops.load(address, mask=mask, other=0.0)
+    load = ops.load(address, mask=mask, other=0.0 if ring.dtype.kind == "float" else 0)
     return Tile(load, cx.unit.dimensions(ring.layout), ring.dtype, scope_of(cx, ring.layout))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ..graph import I32, Axis, Param, Store, Value
+from ..graph import I32, UNIT, Axis, Param, Store, Value
 from ..graph.integers import as_run
 from ..tile import ZERO, Assign, Barrier, Block, Branch, Comment, Expr, Loop, Over, Symbol, Type, ops
 from ..tile import Store as Write
@@ -121,13 +121,20 @@ def _pages(cx: Context, value: Value) -> Tile:
     assert axis.ragged and axis.page
     lane, page, width, last = cx.lane(axis), extent(cx, axis.page), extent(cx, columns), cx.fact("pages", axis) - 1
     table = cx.fact("table", axis) + cx.fact("point", axis.ragged) * (extent(cx, axis) // page)
-    across = cx.lane(columns)
+    across, inner_axes = cx.lane(columns), value.param.axes[2:]
+    if between := [each for each in inner_axes[:-1] if each != UNIT]:
+        width = ops.product(extent(cx, each) for each in (*between, columns))
+        steps = (ops.product(extent(cx, a) for a in (*between[n + 1 :], columns)) for n in range(len(between)))
+        terms = [cx.fact("point", each) * step for each, step in zip(between, steps, strict=True)]
+        pool = cx.shared(f"{value.param.name}_pool", [pool, *terms], cx.scope)
     if not clamps_gathers(cx):
         number = cx.define(
             "page", ops.i64(ops.confine(ops.load(table + lane.index // page, mask=lane.mask, other=0), 0, last))
         )
         address = pool + _column(number * page + lane.index % page) * width + _row(across.index)
-        return Tile(ops.load(address, mask=mask(cx, value.axes), other=0.0), value.axes, value.dtype, cx.scope)
+        return Tile(
+            ops.load(address, mask=mask(cx, value.axes), other=value.dtype.blank), value.axes, value.dtype, cx.scope
+        )
     # In runs of rows that each lie within a page.
     start, run, inner = cx.shared("first", lane.start, lane.scope), cx.fact("run", axis), cx.nested()
     tile, row = (
@@ -137,7 +144,7 @@ def _pages(cx: Context, value: Value) -> Tile:
     number = inner.define("run_page", ops.i64(ops.confine(ops.load(table + (start + row) // page), 0, last)))
     base = inner.define("run_base", pool + (number * page + (start + row) % page) * width)
     address = base + inner.define("run_rows", _column(ops.arange(0, run))) * width + _row(across.index)
-    data = inner.define("run_data", ops.load(address, mask=_row(across.mask), other=0.0))
+    data = inner.define("run_data", ops.load(address, mask=_row(across.mask), other=value.dtype.blank))
     inner.assign(tile, ops.insert_slice(tile, data, [row, 0], [run, across.size], [1, 1]))
     cx.add(Loop(Over.ELEMENTS, row, ops.minimum(lane.end - start, lane.size), inner.scope.body, step=run))
     return Tile(tile, value.axes, value.dtype, cx.scope)

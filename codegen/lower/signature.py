@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 
-from ..graph import BOOL, F32, I32, I64, Axis, Family, Kernel, Param, Role, elements
+from ..graph import BOOL, F32, I32, I64, Axis, Family, Kernel, Param, Role, elements, ops
 from ..schedule.order import order_of
 from ..schedule.plan import Plan
 from ..tile import Parameter, Symbol, Type
@@ -26,12 +26,19 @@ def strided_axes(family: Family, kernel: Kernel, param: Param) -> tuple[Axis, ..
         return ()
     uses = [value for value in kernel.values if any(tensor.whole == param for tensor in value.tensors)]
     lanes = {axis for value in uses for axis in value.axes}
+    lanes |= {axis for store in kernel.stores_to(param) for axis in kernel.store_axes(store)}
+    looked_up = [*(value.args for value in uses if value.op is ops.LOOKUP), *(s.at for s in kernel.stores_to(param))]
+    lanes |= {each.axis for at in looked_up for each in at if each.axes and each.axis == param.axes[-1]}
     count = next((index for index, axis in enumerate(param.axes) if axis in lanes or axis.parts), len(param.axes))
     if param.listed and count < len(param.axes) - 1 and param.axes[count].dynamic:
         count += 1  # copies of a list's tensors would take memory that grows with its length
     elif kernel.slide and param.axes[count : count + 1] == (kernel.slide.axis,):
         count += 1  # it is often a slice of a wider tensor
-    return param.axes[param.listed : count]
+    # An Ascend core reads every argument as it starts, which is much of a short kernel's time.
+    indexed = [each.axis for at in looked_up for each in at]
+    stepped = [walk.axis for walk in kernel.loop if walk.axis.ragged and not (walk.blocked or walk.axis.cut)]
+    last = max((at for at, axis in enumerate(param.axes) if axis in (*indexed, *stepped)), default=count)
+    return param.axes[param.listed : min(count, last + 1)]
 
 
 def _parameter(name: str, kind: Type, key: tuple[str, Hashable], role: str = "", **how: bool) -> Parameter:
@@ -47,7 +54,10 @@ def parameters(plan: Plan) -> list[Parameter]:
 def _pointers(plan: Plan) -> Iterator[Parameter]:
     kernel, axes, bounds = plan.kernel, plan.family.axes, Type(I32, pointer=True)
     for param in (*(param for param in kernel.params if param.axes), *kernel.states().values()):
-        pointer, role = Type(param.dtype, pointer=True), "result" if param in kernel.results else "input"
+        pointer, role = (
+            Type(param.dtype, pointer=True),
+            "result" if param in (*kernel.results, *kernel.updated) else "input",
+        )
         if not param.listed:
             optional = param.optional or param.on_demand
             yield _parameter(f"{param.name}_ptr", pointer, ("tensor", param), role, optional=optional)

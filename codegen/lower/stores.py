@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ..graph import Axis, Condition, Param, Role, Stage, Store, Value, cone
-from ..tile import Expr
+from ..tile import Barrier, Expr
 from ..tile import Store as Write
 from .addresses import address
 from .arithmetic import filled
 from .chains import branches_on_link, in_each_link
 from .context import Context, Tile
 from .lanes import tensor_mask
+from .lookups import store_at
 from .loops import parts
 from .positions import switch
 from .reductions import accumulate, home, reduce, terms
@@ -48,12 +49,40 @@ def to_memory(cx: Context, store: Store) -> None:
         tile = filled(cx, store.value, axes, param.dtype)
     if param.role is Role.SUM and cx.plan.pipelined and cx.needs("halve_atomics"):  # see `Ascend.atomic_share`
         tile = tile.becomes(tile.expr * cx.fact("atomic_share"))
-    if store.targets and branches_on_link(cx):
+    if param.in_place:
+        _await_reads(cx, store)
+    if store.at:
+        store_at(cx, store, tile)
+    elif store.targets and branches_on_link(cx):
         in_each_link(cx, partial(scatter, store=store, tile=named(cx, tile, "addend")), listed_only=len(axes) == 1)
     elif store.live or store.targets:
         scatter(cx, store, tile)
     else:
         put(cx, store, tile)
+
+
+def _await_reads(cx: Context, store: Store) -> None:
+    """On Ascend, a store waits for the loads that its value needs. On a GPU, it may not for those of other threads."""
+    kernel = cx.kernel
+    reads = {each for each in kernel.old_values(kernel.values) if each.param.whole == store.param.whole}
+    if reads and (cx.plan.target.has_warps or not reads <= {*kernel.old_values([store.value])}):
+        cx.add(Barrier("what this replaces has been read"))
+
+
+def updates_of(cx: Context, stores: Sequence[Store], later: Sequence[Value]) -> list[Effect]:
+    """Of `InOut` tensors. All that is made of their old values is formed before the first is written."""
+    kernel = cx.kernel
+    effects = []
+    for store in stores:
+        needed = [
+            each
+            for other in stores
+            if other.when == store.when
+            for each in (other.value, *(t.args[0] for t in other.at))
+        ]
+        shared = [*(each for each in needed if kernel.old_values([each], False)), *kernel.old_values(later, False)]
+        effects.append(replace(effect_of(cx, store), shared=shared))
+    return effects
 
 
 def put(cx: Context, store: Store, tile: Tile) -> None:

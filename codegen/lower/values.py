@@ -91,7 +91,7 @@ def uniform(cx: Context, number: float, axes: Sequence[Axis], dtype: DType = F32
 def read(cx: Context, value: Value) -> Tile:
     param, axes = value.param, cx.unit.dimensions(value.axes)
     mask, scope = tensor_mask(cx, param, axes), scope_of(cx, [*param.axes, *axes])
-    load = ops.load(address(cx, param, axes), mask=mask, other=-1 if param.dtype.kind == "index" else 0.0)
+    load = ops.load(address(cx, param, axes), mask=mask, other=param.dtype.blank)
     return align(cx, Tile(load, axes, param.dtype, scope), ordered(cx.plan, axes))
 
 

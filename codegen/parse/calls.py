@@ -149,6 +149,8 @@ class Calls:
                     steps += self._chunks(self.syntax.loop_over(statement), statement.body, known, when)
                 case ast.Expr(ast.Call() as call) if isinstance(self.syntax.names.get(callee(call) or ""), Fragment):
                     steps += self._expand(call, known, when)
+                case ast.Expr(ast.Call() as call) if callee(call):
+                    steps.append(self._call([], call, known, when))
                 case ast.Assign([names], ast.Call() as call) if callee(call):
                     steps.append(self._call(items(names), call, known, when))
                 case ast.Assign([_], ast.IfExp() as choice):
@@ -192,6 +194,8 @@ class Calls:
         if ast.unparse(node) == "None":
             return Alias(name, None, syntax.at(node), when)
         actual = self._known(node, known)
+        if actual.in_place:
+            syntax.fail(node, f"`{actual.name}` is updated in place, so it has only that name")
         if not actual.axes or actual.listed or actual.describes_axis:
             syntax.fail(node, f"only a tensor can get a new name, and `{actual.name}` is none")
         check_exists(syntax, node, known[actual.name], when)
@@ -234,6 +238,8 @@ class Calls:
             kernel = call.kernel
             if UNUSED in call.results or any(result.on_demand for result in kernel.results):
                 syntax.fail(statement, "in a loop over chunks, every result has a name and none is `Optional`")
+            if kernel.updated or any(map(kernel.is_scattered, kernel.results)):
+                syntax.fail(statement, "in a loop over chunks, no kernel has an `InOut` or a `scatter`")
             if not kernel.ranks and (not kernel.joint or kernel.joint.axis != axis):
                 syntax.fail(
                     statement, f"to run on a chunk, a kernel's tasks begin with the sequences and `{axis.name}`"
@@ -280,6 +286,8 @@ class Calls:
                 return Literal(number.number)
         name = (actual := self._known(node, known)).name
         match(syntax, node, actual, formal)
+        if formal.in_place and not (actual.in_place and actual in self.operator.params):
+            syntax.fail(node, f"the kernel updates `{formal.name}` in place, so pass an `InOut` of the operator")
         if actual.listed != formal.listed:
             syntax.fail(node, f"only one of `{name}` and the kernel's `{formal.name}` is a `List`")
         if not formal.optional:
@@ -328,7 +336,10 @@ class Calls:
         self._check_pages(call, kernel)
         arguments = tuple(self._passed(given[formal.name], kernel, formal, known, when) for formal in kernel.inputs)
         if len(names) != len(kernel.results):
-            syntax.fail(call, f"`{kernel.name}` returns {', '.join(param.name for param in kernel.results)}")
+            syntax.fail(call, f"`{kernel.name}` returns {', '.join(each.name for each in kernel.results) or 'nothing'}")
+        used = [name for each in arguments for name in each.names()]
+        for node in (given[each.name] for each in kernel.updated if used.count(ast.unparse(given[each.name])) > 1):
+            syntax.fail(node, f"`{ast.unparse(node)}` is updated in place, so this call can pass it only once")
         sized = [value.axis for value in kernel.values if value.op in (ops.EXTENT, ops.POSITION, ops.LENGTH)]
         sized += [walk.axis.cut[1] for walk in kernel.walks if walk.axis.cut]
         for axis in (*sized, *(walk.axis for walk in kernel.loop)):
@@ -358,7 +369,9 @@ class Calls:
             name = kernel.joint.axis.name
             self.syntax.fail(call, f"`{name}` may be in pages here, so `{kernel.name}` must walk it in its loop")
         direct = [tensor for value in kernel.values if value.op is not ops.FETCH for tensor in value.tensors]
-        for param in (param for param in (*direct, *kernel.results) if first_ragged(param.axes) in paged):
+        for param in (
+            param for param in (*direct, *kernel.results, *kernel.updated) if first_ragged(param.axes) in paged
+        ):
             self.syntax.fail(
                 call, f"`{param.name}` may be in pages here, so `{kernel.name}` may only read `gather({param.name})`"
             )

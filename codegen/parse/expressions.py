@@ -2,13 +2,15 @@
 
 import ast
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from ..errors import suggest
 from ..graph import (
     BOOL,
     F32,
+    I8,
+    I32,
     I64,
     MAX_BLOCK,
     Axis,
@@ -19,8 +21,9 @@ from ..graph import (
     ops,
 )
 from ..graph.formulas import Formula
-from ..graph.integers import EXACT_IN_F32, as_run, exact, is_direct, is_integer, magnitude, needs_exact, unstaged
+from ..graph.integers import EXACT_IN_F32, as_run, exact, is_integer, magnitude, needs_exact
 from ..graph.ops import Form, Op
+from .ranking import greatest
 from .syntax import Syntax, callee
 
 _OPERATORS: dict[type, Op] = {
@@ -49,6 +52,8 @@ BUILTINS = (
     "position",
     "rename",
     "rounded",
+    "argmax",
+    "top",
 )
 _CONVERSIONS = {
     ("bool", "float"): "write `where(condition, 1.0, 0.0)`",
@@ -103,10 +108,12 @@ class Expressions:
         value = Value(op, tuple(args), tuple(axes), dtype, self.syntax.at(node), **fields)
         only_relabels = op is ops.RENAME and args[0].op is ops.TENSOR
         staged = any(operand in self.staging or operand.op is ops.CARRY for operand in args)
-        counts = not axes and not staged and any(operand.dtype.kind == "index" for operand in args)
+        kinds = {each.dtype.kind for each in args} | {each.dtype.kind for each in value.tensors}
+        counts = not axes and not staged and "index" in kinds
+        reads = op in (ops.GATHER, ops.FETCH, ops.UNFOLD, ops.FOLD) or (op is ops.LOOKUP and not counts)
         if self.stage and (args or op is ops.FETCH) and op is not ops.WITHIN and not (only_relabels or counts):
             self.staging[value] = self.stage
-        elif staged or op in (ops.GATHER, ops.FETCH, ops.UNFOLD, ops.FOLD) or op.form in (Form.REDUCTION, Form.SCAN):
+        elif staged or reads or op.form in (Form.REDUCTION, Form.SCAN):
             self.staging[value] = self.stage_for(node, _LOOSE)
         return value
 
@@ -221,6 +228,10 @@ class Expressions:
 
     def as_integers(self, node: ast.AST, value: Value, result: Param) -> Value:
         """What is stored in a tensor of integers."""
+        if result.dtype == I8:
+            if I8 not in (value.dtype, value.rounding) or value.op is ops.DOT:
+                self.syntax.fail(node, f"`{result.name}` holds i8, so write `rounded(..., i8)`, which saturates")
+            return value
         if is_integer(value):
             return self.exactly(node, value)
         if value.op is not ops.FLOOR and magnitude(value) > EXACT_IN_F32:
@@ -231,6 +242,8 @@ class Expressions:
     def _as_number(self, node: ast.AST, tile: Value) -> Value:
         """A tile of integers in f32, where they are exact up to 2^24. It has the stage of that tile, if any."""
         number = self.make(node, ops.COPY, (tile,), tile.axes, F32)
+        if tile.op is ops.DOT or tile.dtype == I8:  # these pass between stages as they are
+            return number
         self.staging.pop(number, None)
         if tile in self.staging:
             self.staging[number] = self.staging[tile]
@@ -270,14 +283,21 @@ class Expressions:
             return self._rename(node)
         if name == "rounded":
             given = syntax.arguments(node, ["x", "dtype"])
+            if syntax.lookup(given["dtype"], DType) == I8:
+                return self.saturated(node, self.number(given["x"]))
             value = self.require(node, self.value(given["x"]), "float")
             return self.make(node, ops.ROUNDED, (value,), value.axes, F32, rounding=self.rounding(given))
+        if name == "argmax":
+            given = syntax.arguments(node, ["x", "over"])
+            return next(greatest(self, node, *self.ranked(given)))[0].value  # type: ignore[no-any-return]
+        if name == "top":
+            syntax.fail(node, "`top` gives two values: write `indices, values = top(x, over=a, into=b)`")
         if name == "gather" and not node.keywords:
             return self.fetch(node)
         if name == "gather":
-            if len(node.args) != 1 or len(node.keywords) != 1 or not node.keywords[0].arg:
+            if len(node.args) != 1 or not all(each.arg for each in node.keywords):
                 syntax.fail(node, "write `gather(tensor, axis=index)`")
-            return self.gathered(node, node.args[0], node.keywords[0], self.value(node.keywords[0].value))
+            return self.gathered(node, node.args[0], {each: self.value(each.value) for each in node.keywords})
         return self._slice(node) if name == "slice" else self.other_call(node)
 
     def _slice(self, node: ast.Call) -> Value:
@@ -294,14 +314,21 @@ class Expressions:
             ):
                 self.syntax.fail(options["start"], "a slice starts at one whole number: for others, write a `gather`")
             index = index + (start if as_run((index + start).value) else start.maximum(0.0))
-        return self.gathered(node, node.args[0], along[0], index.value)
+        return self.gathered(node, node.args[0], {along[0]: index.value})
 
-    def gathered(self, node: ast.Call, tensor: ast.expr, along: ast.keyword, index: Value) -> Value:
-        source = self.value(tensor)
-        if source.op is not ops.TENSOR or source.dtype.kind != "float":
-            self.syntax.fail(tensor, "`gather` reads rows of a float input of the kernel")
-        live, axes = self.rows_at(along, source.param, along.arg or "", lambda: index)
-        return self.make(node, ops.GATHER, (live,), axes, source.dtype, params=source.params)
+    def gathered(self, node: ast.Call, tensor: ast.expr, indices: Mapping[ast.keyword, Value]) -> Value:
+        self.syntax.fail(tensor, "`gather` reads an input of a kernel")
+
+    def saturated(self, node: ast.AST, x: Value) -> Value:
+        return self.make(node, ops.ROUNDED, (x,), x.axes, I8, rounding=I8)
+
+    def ranked(self, given: Mapping[str, ast.expr]) -> tuple[Value, Axis]:
+        over = self.comparable(given["over"], self.syntax.lookup(given["over"], Axis))
+        return self._along(given["x"], over), over
+
+    def reduced(self, node: ast.AST, op: Op, x: Formula, over: Axis) -> Formula:
+        axes = [axis for axis in x.value.axes if axis != over]
+        return self.formula(node, self.make(node, op, [x.value], axes, F32, axis=over))
 
     def mean(self, node: ast.Call) -> Value:
         total = self.reduction(node, ops.SUM)
@@ -313,15 +340,9 @@ class Expressions:
 
     def _softmax(self, node: ast.Call, op: Op, logits: Value, over: Axis) -> Value:
         """Where every logit is -inf, the weights are zeros."""
-
-        def reduced(kind: Op, x: Formula) -> Formula:
-            return self.formula(
-                node, self.make(node, kind, [x.value], [a for a in logits.axes if a != over], F32, axis=over)
-            )
-
-        top = reduced(ops.MAX, x := self.formula(node, logits))
+        top = self.reduced(node, ops.MAX, x := self.formula(node, logits), over)
         weights = (x - top.where(top != -math.inf, 0.0)).exp()
-        total = reduced(ops.SUM, weights).maximum(1.0)
+        total = self.reduced(node, ops.SUM, weights, over).maximum(1.0)
         return cast(Value, (weights * (1 / total) if op is ops.SOFTMAX else top + total.log()).value)
 
     def position(self, node: ast.AST, axis: Axis) -> Value:
@@ -367,10 +388,15 @@ class Expressions:
             )
         return axis
 
-    def _along(self, node: ast.expr, axis: Axis) -> Value:
-        value = self.value(node)
-        value = self._as_number(node, value) if value.axes and value.dtype.kind == "index" else value
-        if axis not in self.require(node, value, "float").axes:
+    def number(self, node: ast.expr, value: Value | None = None) -> Value:
+        """A tile of integers in f32, and any other number as it is."""
+        value = value or self.value(node)
+        is_integers = value.axes and value.dtype.kind == "index"
+        return self.require(node, self._as_number(node, value) if is_integers else value, "float")
+
+    def _along(self, node: ast.expr, axis: Axis, value: Value | None = None, narrow: bool = False) -> Value:
+        value = value if value and narrow else self.number(node, value)
+        if axis not in value.axes:
             self.syntax.fail(
                 node, f"this has the axes {axis_names(value.axes)}, and no `{axis.name}`: name one of those"
             )
@@ -380,7 +406,10 @@ class Expressions:
         names = ["a", "b"] if op is ops.DOT else ["x"]
         given = self.syntax.arguments(node, [*names, "over"], ["dtype"] * (op is ops.DOT))
         over = self.syntax.lookup(given["over"], Axis)
-        args = [self._along(given[each], over) for each in names]
+        args = [self.value(given[each]) for each in names]
+        stated = self.syntax.lookup(given["dtype"], DType) if "dtype" in given else I8
+        exact = op is ops.DOT and all(each == I8 for each in (stated, *(operand.dtype for operand in args)))
+        args = [self._along(given[name], over, each, exact) for name, each in zip(names, args, strict=True)]
         if op in (ops.SOFTMAX, ops.LOGSUMEXP):
             return self._softmax(node, op, args[0], over)
         axes = list(dict.fromkeys(axis for operand in args for axis in operand.axes if axis != over))
@@ -392,66 +421,12 @@ class Expressions:
             if len({operand.dtype for operand in args} - {F32}) > 1:
                 problem = f"`dot` cannot mix {args[0].dtype.name} and {args[1].dtype.name}"
                 self.syntax.fail(node, f"{problem}: widen one in a vector stage, as `x * 1.0`")
-        return self.make(node, op, args, axes, F32, axis=over, rounding=self.rounding(given))
+        return self.make(
+            node, op, args, axes, I32 if exact else F32, axis=over, rounding=None if exact else self.rounding(given)
+        )
 
     def within(self, node: ast.expr, axis: Axis) -> Value:
         return self.in_range(node, self.value(node), axis)
 
     def in_range(self, node: ast.AST, index: Value, axis: Axis) -> Value:
-        """The index is an integer input, or is computed from such inputs, positions and whole numbers."""
-        if not is_direct(index):
-            self.syntax.fail(
-                node,
-                "expected an index tensor, or arithmetic on integer inputs, positions and whole numbers "
-                "by + - * // % minimum maximum",
-            )
-        self.comparable(node, axis)
-        if axis.links or axis.origin and axis.dynamic:
-            self.syntax.fail(node, f"an index cannot point into `{axis.name}`: name a declared axis")
-        if (index, axis) not in self._within:
-            copies: dict[Value, Value] = {}
-            own = unstaged(index, copies) if index.dtype.kind == "float" else index
-            self.naming |= {copy: self.naming[value] for value, copy in copies.items() if value in self.naming}
-            self._within[index, axis] = self.make(node, ops.WITHIN, (own,), index.axes, BOOL, axis=axis)
-        return self._within[index, axis]
-
-    def rows(self, node: ast.Call, tensor: Param) -> tuple[Value, tuple[Axis, ...]]:
-        """Read `axis=index` of a gather or scatter: which rows are live, and the axes of the rows."""
-        if len(node.keywords) != 1 or not node.keywords[0].arg:
-            self.syntax.fail(
-                node, f"name the axis of `{tensor.name}` and its index, as in `{tensor.axes[0].name}=index`"
-            )
-        given = node.keywords[0]
-        return self.rows_at(given, tensor, given.arg or "", lambda: self.value(given.value))
-
-    def rows_at(
-        self, node: ast.AST, tensor: Param, along: str, index: Callable[[], Value]
-    ) -> tuple[Value, tuple[Axis, ...]]:
-        own = [axis for axis in tensor.axes if self.lanes([axis])]
-        if tensor.listed or tensor.part_name:
-            self.syntax.fail(node, "the rows of a list or of a part cannot be indexed")
-        if any(axis.name == along and axis not in own for axis in tensor.axes):
-            self.syntax.fail(node, f"this kernel sees one element of `{along}`: to index it, walk `blocks({along})`")
-        if tensor.axes[-1].name == along:
-            return self._columns(getattr(node, "value", node), tensor, index())
-        if len(own) != 2 or own[0].name != along or own[1] != tensor.axes[-1]:
-            problem = f"rows of `{tensor.name}` need `{along}`, then its last axis; a task sees {axis_names(own)}"
-            self.syntax.fail(node, problem)
-        if own[1].dynamic:
-            self.syntax.fail(node, f"rows of `{tensor.name}` need a static length, and `{own[1].name}` is dynamic")
-        live = self.in_range(getattr(node, "value", node), index(), own[0])
-        if not live.axes or own[1] in live.axes:
-            problem = f"the index needs an axis of its own, and it has {axis_names(live.axes)}"
-            self.syntax.fail(getattr(node, "value", node), problem)
-        return live, (*live.axes, own[1])
-
-    def _columns(self, node: ast.AST, tensor: Param, index: Value) -> tuple[Value, tuple[Axis, ...]]:
-        """Along the last axis, only evenly spaced elements can be moved together."""
-        live, others = self.in_range(node, index, tensor.axes[-1]), self.lanes(tensor.axes[:-1])
-        if not as_run(live.args[0]) or live.axes[0] in others or tensor.axes[-1].ragged:
-            self.syntax.fail(
-                node,
-                f"`{tensor.axes[-1].name}` is the last axis of `{tensor.name}`, so its index is that of a `slice`: "
-                "`start + step * position(a)`, where `start` is never negative and the tensor's other axes lack `a`",
-            )
-        return live, (*others, *live.axes)
+        self.syntax.fail(node, "`within` stands in a kernel")

@@ -8,7 +8,7 @@ from typing import cast
 
 from ..derive import Line, default_schedule, suits_groups
 from ..errors import Location, Mistakes, SpecError, suggest
-from ..graph import Axis, DType, Family, Kernel, Role, Schedule, Variant, elements, ops
+from ..graph import I8, Axis, DType, Family, Kernel, Role, Schedule, Variant, elements, ops
 from ..graph.terms import All, Fits, SizeOf
 from ..schedule import arrange
 from ..targets import ALL_TARGETS, TARGETS, Target, find_target
@@ -177,7 +177,7 @@ def _definition(syntax: Syntax, family: Family, target: ast.expr, node: ast.expr
         return axis
     if isinstance(node, ast.Call) and callee(node) == "dtype":
         choices = [syntax.lookup(choice, DType) for choice in node.args]
-        if node.keywords or len({choice.kind for choice in choices}) != 1 or any(c.is_variable for c in choices):
+        if node.keywords or len({each.kind for each in choices}) != 1 or any(c.is_variable or c == I8 for c in choices):
             syntax.fail(node, "list float types or index types, as in `dtype(bf16, f16, f32)` or `dtype(i32, i64)`")
         family.dtypes.append(DType(name, tuple(choice.name for choice in choices)))
         if family.working_type.kind != "float":

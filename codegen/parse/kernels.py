@@ -9,6 +9,7 @@ from ..derive import Line, add_splits, spell_kernel
 from ..errors import suggest
 from ..graph import (
     F32,
+    I8,
     I64,
     Axis,
     Carry,
@@ -30,10 +31,11 @@ from .expressions import BUILTINS, axis_names
 from .legality import check_kernel
 from .params import read_param
 from .ranges import Ranges
+from .ranking import read_top
 from .slides import SLIDING, can_slide, read_slide, read_sliding
 from .syntax import MAX_FRAGMENTS, Fragment, Syntax, callee, items, split_doc
 
-_READ_ONLY = "`{}` is an input, and a kernel cannot change the caller's tensor: assign to a new name, or to an `Out`"
+_READ_ONLY = "`{}` is an input, and a kernel cannot change the caller's tensor: choose a new name, or make it `InOut`"
 
 
 def read_kernel(syntax: Syntax, function: ast.FunctionDef) -> Kernel:
@@ -107,7 +109,7 @@ class _Body(Ranges):
         super().__init__(syntax, kernel)
         self.sliding = sliding  # or else `unfold` gathers
         self.slide: Slide | None = None
-        self.results = {param.name: param for param in kernel.results}
+        self.results = {param.name: param for param in (*kernel.results, *kernel.updated)}
         self.carries: dict[str, Carry] = {}
         self.expanding: list[Fragment] = []
         self.when: Condition = ()
@@ -158,20 +160,32 @@ class _Body(Ranges):
             self.syntax.fail(node, f"`{axis.name}` has a position only in the loop: move this there")
         return super().position(node, axis)
 
-    def local(self, node: ast.Name) -> Value:
+    def indexed(self, node: ast.expr, along: Sequence[str]) -> Value:
+        return self.local(node, along) if isinstance(node, ast.Name) and node.id in self.locals else self.value(node)
+
+    def local(self, node: ast.Name, indexed: Sequence[str] = ()) -> Value:
         value = self.locals[node.id]
+        if value.op is ops.TENSOR and any(
+            store.param.whole == value.param and self._follows(store) for store in self.kernel.stores
+        ):
+            self.syntax.fail(node, f"`{node.id}` has been written above: read it first, or use the value that it got")
         if self.phase is Phase.BEFORE and value.op is ops.CARRY:
             self.syntax.fail(node, f"`{node.id}` is carried, so it has no value before the loop: use its initial one")
         if self.phase is not Phase.LOOP and value.op is ops.TENSOR:
             for walk in self.kernel.loop:
-                if walk.axis in self.kernel.walked_by_tensor(value.param):
+                if walk.axis in self.kernel.walked_by_tensor(value.param) and (
+                    walk.blocked or walk.axis.name not in indexed
+                ):
                     self.syntax.fail(
                         node, f"`{node.id}` has the loop's axis `{walk.axis.name}`, so read it in the loop"
                     )
         return value
 
+    def _follows(self, store: Store) -> bool:
+        return not any((name, not holds) in self.when for name, holds in store.when)
+
     def value(self, node: ast.expr) -> Value:
-        if isinstance(node, ast.Name) and node.id in self.results:
+        if isinstance(node, ast.Name) and node.id in self.results and node.id not in self.locals:
             self.syntax.fail(node, f"`{node.id}` is a result and cannot be read back; give the value a name of its own")
         if isinstance(node, ast.Attribute):
             if (whole := self.value(node.value)).op is not ops.TENSOR:
@@ -228,8 +242,10 @@ class _Body(Ranges):
                     self._branch(node)
                 case ast.Pass():
                     pass
-                case ast.AugAssign(target, ast.Add(), source) if result := self._result(target):
+                case ast.AugAssign(target, ast.Add(), source) if (result := self._result(target)) and result.is_result:
                     self._store(node, result, Role.SUM, self.value(source))
+                case ast.AugAssign(target, op, source) if self._result(target) and self._result(target).in_place:  # type: ignore[union-attr]
+                    self._assign([target], self.syntax.placed(ast.BinOp(target, op, source), self.syntax.at(node)))
                 case ast.AugAssign(ast.Name() as target, op, source):
                     if self._names_input(target.id):
                         self.syntax.fail(node, _READ_ONLY.format(target.id))
@@ -245,10 +261,12 @@ class _Body(Ranges):
                     self.kernel.slide = self.slide if self.sliding else None
                     self.kernel.by_element = () if self.sliding else (self.slide.taps,)
                 case ast.Expr(ast.Call() as call) if callee(call) == "scatter_add":
+                    self._scatter_add(call)
+                case ast.Expr(ast.Call() as call) if callee(call) == "scatter":
                     self._scatter(call)
                 case _:
                     allowed = "an `if`, " if self.stage else "a stage, the kernel's one loop, "
-                    self.syntax.fail(node, f"expected {allowed}an assignment or `scatter_add(...)`")
+                    self.syntax.fail(node, f"expected {allowed}an assignment, `scatter(...)` or `scatter_add(...)`")
 
     def _stage(self, call: ast.expr, body: Sequence[ast.stmt]) -> None:
         on_cube, self.has_stages = callee(call) == "cube", True
@@ -357,6 +375,8 @@ class _Body(Ranges):
     def _values(self, node: ast.expr) -> list[Value]:
         if isinstance(node, ast.Call) and self._fragment(node):
             return self._expand(node)
+        if isinstance(node, ast.Call) and callee(node) == "top":
+            return read_top(self, node)
         return [self.value(each) for each in items(node)]
 
     def _carry(self, target: ast.expr, call: ast.expr) -> None:
@@ -379,17 +399,29 @@ class _Body(Ranges):
         self.naming[self.locals[name]] = name
 
     def _store(self, node: ast.AST, param: Param, role: Role, value: Value, **how: Any) -> None:
-        if param.role is not role:
-            remedy = "assign it with `=`" if param.role is Role.OUT else "add to it with `+=` or `scatter_add`"
-            self.syntax.fail(node, f"`{param.name}` is declared {param.role.value}: {remedy}")
+        if (param.role is Role.SUM) != (role is Role.SUM):
+            remedy = "assign it with `=`" if role is Role.SUM else "add to it with `+=` or `scatter_add`"
+            self.syntax.fail(
+                node, f"`{param.name}` is declared {'InOut' if param.in_place else param.role.value}: {remedy}"
+            )
         stage = self.stage_for(node, f"write `{param.name}` in a stage")
         if param.dtype.kind == "index" and value.dtype.kind != "bool":
             value = self.as_integers(node, value, param)
+        elif value.dtype.kind == "index" and (value.op is ops.DOT or value.dtype == I8):
+            value = self._as_number(node, value)
         else:
             self.require(node, value, "float")
         self.kernel.stores.append(Store(param, value, stage, self.syntax.at(node), when=self.when, **how))
 
     def _scatter(self, call: ast.Call) -> None:
+        param = self._result(call.args[0]) if len(call.args) == 2 else None
+        if not (param and call.keywords and all(each.arg for each in call.keywords)):
+            self.syntax.fail(call, "write `scatter(tensor, value, axis=index)`, of an `InOut` or an `Out`")
+        value = self.value(call.args[1])
+        at = self.places(param, {each: self.value(each.value) for each in call.keywords})
+        self._store(call, param, Role.OUT, value, at=at)
+
+    def _scatter_add(self, call: ast.Call) -> None:
         targets = tuple(self.results.get(ast.unparse(node)) for node in call.args[:-1])
         if self.kernel.chain and not call.keywords and targets and all(t and t.role is Role.SUM for t in targets):
             sums, addend = tuple(filter(None, targets)), self.value(call.args[-1])
@@ -422,6 +454,11 @@ class _Body(Ranges):
         fragments = [each for each, meaning in self.syntax.names.items() if isinstance(meaning, Fragment)]
         self.syntax.fail(node, f"unknown function `{name}`{suggest(name, [*BUILTINS, *SLIDING, *fragments])}")
 
+    def _passed(self, node: ast.expr) -> Value:
+        """Whether a tensor may be read is seen where the fragment does so."""
+        given = self.locals.get(ast.unparse(node))
+        return given if given and given.op is ops.TENSOR else self.value(node)
+
     def _expand(self, call: ast.Call) -> list[Value]:
         fragment = self._fragment(call)
         assert fragment
@@ -434,7 +471,10 @@ class _Body(Ranges):
             name: axis for name, node in given.items() if isinstance(axis := spec_names.get(ast.unparse(node)), Axis)
         }
         results = {name: param for name, node in given.items() if (param := self.results.get(ast.unparse(node)))}
-        inner = {name: self.value(node) for name, node in given.items() if name not in axes and name not in results}
+        passed = {name: node for name, node in given.items() if name not in axes}
+        inner = {
+            name: self._passed(node) for name, node in passed.items() if name not in results or results[name].in_place
+        }
         for name, value in inner.items():
             if value.op is ops.SWITCH:
                 self.naming.setdefault(value, name)

@@ -21,12 +21,15 @@ from ..graph import (
 from ..graph.moving import check_moving
 from .expressions import axis_names
 from .slides import check_slide
+from .updates import check_updates, reached
 
 
 def check_kernel(kernel: Kernel, engines: bool = True) -> None:
     """Without `engines`, its products are yet to get stages of their own."""
-    if not kernel.results:
-        raise SpecError(kernel.where, "a kernel needs an `Out` or a `Sum`")
+    if not (kernel.results or kernel.updated):
+        raise SpecError(kernel.where, "a kernel needs an `Out`, an `InOut` or a `Sum`")
+    for param in kernel.updated:
+        _check_written(param, kernel.stores_to(param))
     for param in kernel.results:
         _check_written(param, kernel.stores_to(param))
         if len(kernel.written_when(param)) > 1:
@@ -62,6 +65,7 @@ def check_kernel(kernel: Kernel, engines: bool = True) -> None:
     for store in kernel.stores:
         _check_store(kernel, store)
         _check_partial_sums(kernel, store)
+    check_updates(kernel)
     for axis in kernel.lane_axes():
         if axis.dynamic and Walk(axis.leader, blocked=True) not in kernel.walks and axis not in kernel.limits:
             raise SpecError(
@@ -72,14 +76,14 @@ def check_kernel(kernel: Kernel, engines: bool = True) -> None:
 def _check_written(param: Param, stores: list[Store]) -> None:
     if not stores:
         raise SpecError(param.where, f"`{param.name}` is never written: assign it in a stage, or remove it")
-    if param.role is not Role.OUT:
+    if param.role is Role.SUM:
         return
     for first, second in combinations(stores, 2):
         parts = {first.param.part_name, second.param.part_name}
         exclusive = any((name, not holds) in second.when for name, holds in first.when)
         if not exclusive and (len(parts) == 1 or None in parts):
             raise SpecError(second.where, f"`{param.name}` is written twice: assign it once, or make it a `Sum`")
-    for store in stores:
+    for store in stores if param.is_result else ():
         written = {other.param.part_name for other in stores if set(other.when) <= set(store.when)}
         for parts_of in (dict(axis.parts) for axis in param.axes):
             if store.param.part_name in parts_of and (missing := parts_of.keys() - written):
@@ -120,10 +124,11 @@ def _check_walks(kernel: Kernel) -> None:
             raise SpecError(kernel.where, f"a chain is walked by the loop `for _ in blocks({walk.axis.name}):`")
         if kernel.chain and walk.axis in kernel.chain.links:
             raise SpecError(kernel.where, f"the loop's chain already walks `{walk.axis.name}`")
-        if walk.axis.ragged and not walk.axis.cut and (walk.backwards if walk == kernel.joint else not walk.blocked):
+        single = not (walk.blocked or walk in kernel.loop)
+        if walk.axis.ragged and not walk.axis.cut and (walk.backwards if walk == kernel.joint else single):
             raise SpecError(
                 kernel.where,
-                f"walk `{walk.axis.name}` in blocks, or forwards and directly after its sequences in `tasks`",
+                f"walk `{walk.axis.name}` in blocks, in the loop, or forwards directly after its sequences in `tasks`",
             )
 
 
@@ -194,7 +199,7 @@ def _check_engine(kernel: Kernel, value: Value, added: list[Value]) -> None:
 
 def _check_store(kernel: Kernel, store: Store) -> None:
     param, in_loop = store.param, store.stage.phase is Phase.LOOP
-    for name in optional_inputs(store.value) | optional_inputs(store.live or store.value):
+    for name in sorted(set().union(*map(optional_inputs, store.needs))):
         if (name, True) not in store.when:
             raise SpecError(store.where, f"this needs `{name}`, which is optional: write it under `if {name}:`")
     if any(axis.leader != axis for axis in param.axes):
@@ -208,20 +213,23 @@ def _check_store(kernel: Kernel, store: Store) -> None:
             f"reduce over the others, or add them to the type of `{param.name}`",
         )
     if store.stage.engine == "cube" and (
-        store.live or kernel.stage_of(store.value) != store.stage or param.role is Role.SUM
+        store.needs[1:] or kernel.stage_of(store.value) != store.stage or param.role is not Role.OUT
     ):
         raise SpecError(
             store.where, "the cube writes only its own products, and only to an `Out`: move this to a vector stage"
         )
     for walk in kernel.loop:
-        if walk.axis in kernel.walked_by_tensor(param) and not in_loop:
+        if walk.axis in kernel.walked_by_tensor(param) - {each.axis for each in store.at} and not in_loop:
             raise SpecError(store.where, f"`{param.name}` has the loop's axis `{walk.axis.name}`: write it in the loop")
     if store.live and kernel.is_ranged(lanes[-1]):
         raise SpecError(store.where, "a scatter adds whole rows, so their axis can have no window")
-    covered = {*kernel.walked_by_tensor(param), kernel.slide and kernel.slide.step}
+    covered = {*reached(kernel, param, store.at), kernel.slide and kernel.slide.step}
     covered |= {window.among for axis, window in kernel.windows.items() if axis in covered}
-    for walk in kernel.walks if in_loop else kernel.tasks:
-        if walk.axis not in covered and param.role is Role.OUT:
+    for walk in kernel.walks if in_loop and not store.at else kernel.tasks:
+        if walk.axis not in covered and store.at:
+            problem = f"neither `{param.name}` nor its index changes along `{walk.axis.name}`"
+            raise SpecError(store.where, f"{problem}, so those tasks would all write the same place")
+        if walk.axis not in covered and param.role is not Role.SUM:
             raise SpecError(
                 store.where,
                 f"`{param.name}` has no axis `{walk.axis.name}`, so each step along it would overwrite the last: "
@@ -252,7 +260,7 @@ def _check_partial_sums(kernel: Kernel, store: Store) -> None:
     def partial(value: Value) -> set[Axis]:
         return {part.axis for part in cone([value]) if part.reduces} & blocked
 
-    for value in cone([store.value]):
+    for value in cone(store.needs):
         parts = [partial(operand) for operand in value.args]
         linear = {
             ops.ADD: len(parts) == 2 and parts[0] == parts[1] or any(operand.op is ops.CARRY for operand in value.args),

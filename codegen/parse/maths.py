@@ -8,7 +8,8 @@ from functools import reduce
 from typing import Any
 
 from ..errors import Mistakes, suggest
-from ..graph import BOOL, F32, I64, UNIT, Axis, DType, Param, Role, Value, ops
+from ..graph import BOOL, F32, I8, I64, UNIT, Axis, DType, Param, Role, Value, ops
+from ..graph.formulas import Formula
 from ..graph.integers import is_counted
 from ..graph.ops import Op
 from .expressions import BUILTINS, Expressions, axis_names
@@ -177,6 +178,8 @@ class MathsReader(Expressions):
     def values(self, node: ast.expr) -> list[Value]:
         if isinstance(node, ast.Call) and isinstance(fragment := self.syntax.names.get(callee(node) or ""), Fragment):
             return self._expand(node, fragment)
+        if isinstance(node, ast.Call) and callee(node) == "top":
+            self.syntax.fail(node, "plain maths has `argmax`: for `top`, write a kernel with a task for each row")
         return [self.value(each) for each in items(node)]
 
     def _expand(self, call: ast.Call, fragment: Fragment) -> list[Value]:
@@ -287,8 +290,25 @@ class MathsReader(Expressions):
             axis=axis,
         )
 
-    def gathered(self, node: ast.Call, source: ast.expr, along: ast.keyword, index: Value) -> Value:
+    def reduced(self, node: ast.AST, op: Op, x: Formula, over: Axis) -> Formula:
+        axes = self.factors([over])
+        seen = self._seen(node, x.value, axes, op.identity)
+        return self.formula(node, self.make(node, op, [seen], [a for a in seen.axes if a not in axes], F32, over=axes))
+
+    def saturated(self, node: ast.AST, x: Value) -> Value:
+        """Like `floor`, it passes no gradient on."""
+        return self.make(node, ops.ROUNDED, [self.make(node, ops.DETACH, [x], x.axes, F32)], x.axes, F32, rounding=I8)
+
+    def number(self, node: ast.expr, value: Value | None = None) -> Value:
+        return self.require(node, value or self.value(node), "float")
+
+    def gathered(self, node: ast.Call, source: ast.expr, indices: Mapping[ast.keyword, Value]) -> Value:
         x = self.value(source)
+        for along, index in indices.items():
+            x = self._taken(node, source, x, along, index)
+        return x
+
+    def _taken(self, node: ast.Call, source: ast.expr, x: Value, along: ast.keyword, index: Value) -> Value:
         if x.dtype.kind != "float":
             self.syntax.fail(source, "`gather` and `slice` read floats")
         if not (axis := next((each for each in x.axes if each.name == along.arg), None)):

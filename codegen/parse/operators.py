@@ -57,18 +57,25 @@ def read_operator(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr
         ):
             if node and (axis.spare or not fixed(operator, [axis])):
                 syntax.fail(node, f"no argument of `{operator.name}` gives `{axis.name}` its size: {SIZE_REMEDY}")
-    returned = _returned(syntax, function, body)
+    is_silent = bool(operator.updated) and not any(isinstance(node, ast.Return) for node in body[-1:])
+    returned, steps = (None, body) if is_silent else (_returned(syntax, function, body), body[:-1])
     inner: set[str] = set()
     for target in TARGETS:
         known: Known = {param.name: (switch_test(param),) * param.optional for param in params}
-        operator.forward[target] = Calls(syntax, operator, target, set()).read(body[:-1], known, ())
-        _results(syntax, operator, returned, {name: known[name] for name in known.keys() - {p.name for p in params}})
-        _check_whole(syntax, returned, operator.forward[target], operator.results)
+        operator.forward[target] = Calls(syntax, operator, target, set()).read(steps, known, ())
+        if returned:
+            _results(
+                syntax, operator, returned, {name: known[name] for name in known.keys() - {p.name for p in params}}
+            )
+            _check_whole(syntax, returned, operator.forward[target], operator.results)
         for name, when in known.items():
             if operator.exists.setdefault(name, when) != when:
                 syntax.fail(function, f"`{name}` is computed under different conditions on the two targets")
         inner |= _within_branches(operator.forward[target], known)
     operator.exists = {name: when for name, when in operator.exists.items() if name not in inner}
+    changed = {name for call in operator.calls() for formal, name in call.passed if formal.in_place}
+    for param in (param for param in operator.updated if param.name not in changed):
+        syntax.fail(function, f"no kernel updates `{param.name}`: leave out `InOut`")
     return operator
 
 
@@ -208,6 +215,8 @@ def read_backward(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr
     operator = syntax.lookup(syntax.arguments(decorator, ["operator"])["operator"], Operator)
     if operator.backward or not operator.differentiable:
         syntax.fail(decorator, f"`{operator.name}` already has a backward, or is not differentiable")
+    for param in operator.updated:
+        syntax.fail(decorator, f"`{operator.name}` overwrites `{param.name}`, so it has no backward")
     for argument in syntax.parameters(function):
         match argument.annotation:
             case ast.Subscript(ast.Name("Grad"), ast.Name(result)) if (
@@ -259,7 +268,11 @@ def read_backward(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr
 def _check_whole(syntax: Syntax, node: ast.AST, steps: Sequence[Step], returned: Sequence[str]) -> None:
     for call in calls_in(steps):
         for result, name in call.made:
-            if name in returned and result.role is Role.OUT and not call.kernel.ranks:
+            if (
+                name in returned
+                and result.role is Role.OUT
+                and not (call.kernel.ranks or call.kernel.is_scattered(result))
+            ):
                 later = [axis for axis in result.axes if axis.ragged][1:]
                 for axis in (*call.kernel.narrowed(result), *later):
                     syntax.fail(

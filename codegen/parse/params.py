@@ -77,14 +77,19 @@ def _typed(syntax: Syntax, blank: Param, node: ast.expr) -> Param:
             )
         case ast.Subscript(ast.Name("Out"), ast.Tuple([inner, written])):
             param, fill = _tensor(syntax, blank, inner), Expressions(syntax).value(written)
-            if fill.op is not ops.CONSTANT or param.dtype.kind != "float":
-                syntax.fail(written, "expected a number, which a float result holds where no task writes it")
+            fits = param.dtype.kind == "float" or (fill.is_whole and abs(fill.number) < 2**7)
+            if fill.op is not ops.CONSTANT or not fits:
+                syntax.fail(written, "expected a number that the result can hold where no task writes it")
             return replace(param, role=Role.OUT, fill=fill.number)
         case ast.Subscript(ast.Name("Out" | "Sum" as wrapper), inner):
             param = replace(_tensor(syntax, blank, inner), role=Role(wrapper))
             if param.role is Role.SUM and param.dtype != F32:
                 syntax.fail(inner, "a `Sum` accumulates in f32: in the operator, write `rounded(total, dtype)`")
             return param
+        case ast.Subscript(ast.Name("InOut"), inner):
+            return replace(_tensor(syntax, blank, inner), in_place=True)
+        case ast.Subscript(ast.Name("Optional"), ast.Subscript(ast.Name("InOut"))):
+            syntax.fail(node, "an `InOut` is always given: write a second operator without it")
         case ast.Subscript(ast.Name("List"), inner):
             param = _tensor(syntax, blank, inner)
             if not param.axes[0].per_launch or len(param.axes) < 2 or param.dtype.kind != "float":

@@ -53,6 +53,8 @@ def expand_operator(
         syntax.fail(
             function, f"plain maths takes no `List`, `Pages`, `Out` or `Sum`, such as `{param.name}`: write a kernel"
         )
+    for param in (param for param in params if param.in_place):
+        syntax.fail(function, f"plain maths changes no input: to update `{param.name}` in place, write a kernel")
     mentioned = {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
     switches = [p.name for p in params if p.is_switch and not p.describes_axis and (p.name in mentioned or p.optional)]
     if len(switches) > MAX_SWITCHES:

@@ -5,18 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..graph import F32, I64, MAX_BLOCK, Axis, Kernel, Param, Phase, Value, Walk, Window, ops, optional_inputs
-from .expressions import Expressions, axis_names
+from .expressions import axis_names
+from .indexing import Indexing
 from .syntax import Syntax
 
 
-class Ranges(Expressions):
+class Ranges(Indexing):
     def __init__(self, syntax: Syntax, kernel: Kernel) -> None:
-        super().__init__(syntax)
-        self.kernel, self.phase = kernel, Phase.BEFORE
-        self.staging, self.naming = kernel.staging, kernel.naming
-
-    def lanes(self, axes: Sequence[Axis]) -> tuple[Axis, ...]:
-        return self.kernel.lanes(axes)
+        super().__init__(syntax, kernel)
+        self.phase = Phase.BEFORE
 
     def window(self, call: ast.Call) -> None:
         given = self.syntax.arguments(call, ["axis", "first", "end"], ["picks"])
@@ -133,17 +130,17 @@ class Ranges(Expressions):
     def fetch(self, node: ast.Call) -> Value:
         """`gather(a, b)` along a chain, or `gather(x)` of a tensor that may be in pages."""
         sources = [self.value(each) for each in node.args]
-        if not sources or any(each.op is not ops.TENSOR or each.dtype.kind != "float" for each in sources):
-            self.syntax.fail(node, "`gather` reads rows of the kernel's float inputs")
+        if not sources or any(each.op is not ops.TENSOR or each.dtype.blank or each.param.in_place for each in sources):
+            self.syntax.fail(node, "`gather` reads rows of the kernel's float or i8 inputs, and of no `InOut`")
         params, axes = tuple(source.param for source in sources), sources[0].axes
         if len(sources) == 1 and axes and axes[0].page:
-            if params[0].axes != (axes[0].ragged, *axes) or len(axes) != 2 or axes[1].dynamic or params[0].optional:
-                self.syntax.fail(
-                    node, "a paged tensor has its sequences, the paged axis and a static one, and is not optional"
-                )
+            ends = (*params[0].axes[:2], params[0].axes[-1])
+            if ends != (axes[0].ragged, *axes) or axes[-1].dynamic or params[0].optional or params[0].part_name:
+                problem = "a paged tensor has its sequences, the paged axis and a static one, and is not optional"
+                self.syntax.fail(node, f"{problem}. Before the last may stand axes of which a task takes one element")
         elif self.kernel.chain:
-            if len(axes := self.along_chain(node, params)) != 2:
-                self.syntax.fail(node, "`gather` reads rows, and these tensors have none")
+            if len(axes := self.along_chain(node, params)) != 2 or sources[0].dtype.kind != "float":
+                self.syntax.fail(node, "along a chain, `gather` reads rows of floats, and these tensors have none")
         else:
             return super().fetch(node)
         return self.make(node, ops.FETCH, (), axes, sources[0].dtype, params=params)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
 from ..errors import CubeloomError, Location, SpecError, suggest
-from ..graph import BYTES, UNIT, Axis, DType, Kernel, Walk
+from ..graph import BYTES, I8, UNIT, Axis, DType, Kernel, Walk
 
 MAX_BYTES = 256 * 1024
 MAX_NESTING = 60
@@ -20,6 +20,7 @@ MAX_SIZE = 2**31 - 1
 T = TypeVar("T")
 
 # What the generated launch functions and wrappers call their own variables and helpers.
+_UNRESERVED: dict[str, Any] = {"i8": I8}  # a spec may use these names for its own values
 HOST_NAMES = {
     *("ascend_kernels", "bind", "cdiv", "cuda_kernels", "dense", "device", "device_of", "each", "float", "int"),
     *("launch", "len", "list", "math", "members", "min", "problem", "programs", "rank_rows", "rules", "size"),
@@ -80,7 +81,9 @@ class Syntax:
         self._check_nesting()
         for node in ast.walk(self.tree):  # a fragment's nodes are read for other specs too
             node.source = self  # type: ignore[attr-defined]
-        self.names: dict[str, Any] = {name: DType(name, (name,)) for name in BYTES if name != "bool"}
+        self.names: dict[str, Any] = {
+            name: DType(name, (name,)) for name in BYTES if name not in ("bool", *_UNRESERVED)
+        }
         self.names["inf"] = float("inf")
         self.derived_kernels: set[Kernel] = set()  # those of plain maths
         self.supplied: dict[str, Kernel] = {}  # the kernels that operators call and the spec does not write
@@ -143,7 +146,7 @@ class Syntax:
         return self.identifier(node, node.id)
 
     def lookup(self, node: ast.expr, kind: type[T]) -> T:
-        found = self.names.get(node.id) if isinstance(node, ast.Name) else None
+        found = self.names.get(node.id, _UNRESERVED.get(node.id)) if isinstance(node, ast.Name) else None
         if not isinstance(found, kind):
             known = [name for name, meaning in self.names.items() if isinstance(meaning, kind)]
             what = _KINDS.get(kind, f"a declared {kind.__name__.lower()}")

@@ -7,7 +7,7 @@ shared memory, so every operand of a product has a ring too, even within one gro
 from collections import defaultdict
 
 from ..errors import SpecError, suggest
-from ..graph import F32, Axis, DType, Phase, Stage, Value, cone, operand_type, ops
+from ..graph import F32, I8, Axis, DType, Phase, Stage, Value, cone, operand_type, ops
 from .plan import Group, Plan, Read, Ring, Unit, product_axes
 from .units import check_shapes
 
@@ -20,6 +20,12 @@ def build_groups(plan: Plan) -> None:
     named = {name for names in stated for name in names}
     plan.groups = [_group(plan, COPY, [stage for stage in kernel.stages if stage.name not in named], copies=True)]
     plan.groups += [_group(plan, names[0], [each for each in kernel.stages if each.name in names]) for names in stated]
+    for param in (
+        param for param in kernel.params if param.in_place or param.dtype == I8 or kernel.is_scattered(param)
+    ):
+        raise SpecError(plan.schedule.where, f"warp groups have no `InOut`, `scatter` or i8, such as `{param.name}`")
+    for value in (value for value in kernel.values if value.op is ops.LOOKUP or value.dtype == I8):
+        raise SpecError(value.where, "warp groups gather only whole rows, and have no i8")
     needs = _Needs(plan)
     for store in kernel.stores:
         if (group := needs.owner[store.stage]).copies:

@@ -9,11 +9,12 @@ from collections.abc import Iterable
 import sympy
 
 from ..errors import SpecError
-from ..graph import Axis, Size, ops
+from ..graph import I8, Axis, Size, ops
 from .budget import ITEMSIZE, MOST_WITHHELD, SHARED_BYTES, VECTOR_CORES, WITHHELD, limits, residents
 from .plan import MAX_DYNAMIC_BLOCK, Knob, Plan, Unit, block_name, held_name, ordered, tile_name
 
 CUBE_GRANULE = 16  # also 32 bytes of a 16-bit type, the unit of a row in UB
+BYTE_GRANULE = 32  # the same of i8
 GROUP_GRANULE = 64  # the rows of a warp group's product, and 128 bytes of a row in shared memory
 TINY = 8  # an axis no longer than this is not worth rounding up to a granule
 LEAST_SLICE = 1024  # holding something is not worth tiles smaller than this
@@ -116,6 +117,10 @@ def _granule(plan: Plan, axis: Axis, units: Iterable[Unit]) -> int:
     if plan.groups:
         return GROUP_GRANULE
     for unit in (unit for unit in units if unit.dimensions([axis])):
+        for value in (each for each in unit.values if each.dtype == I8 and axis in each.axes):
+            is_depth = any(each.op is ops.DOT and each.axis == axis for each in plan.kernel.values)
+            if is_depth or (rows > 1 and unit.dimensions(value.axes)[1:][-1:] == (axis,)):
+                return BYTE_GRANULE
         for value in unit.values:
             if value.op is ops.UNFOLD and rows > 1 and axis in value.axes[1:]:  # no fewer rows than taps
                 return rows

@@ -3,7 +3,8 @@
 from collections import defaultdict
 
 from ..errors import SpecError, suggest
-from ..graph import Phase, Role, Size, Value, cone, operand_type, ops
+from ..graph import I8, Phase, Role, Size, Value, cone, operand_type, ops
+from ..graph.integers import scattered
 from .plan import Plan, Read, Ring, Unit, is_strided, name_of
 
 
@@ -40,6 +41,24 @@ def build_units(plan: Plan) -> None:
 def check_shapes(plan: Plan, unit: Unit) -> None:
     _check_twins(plan, unit)
     _check_dimensions(plan, unit)
+    _check_lookups(plan, unit)
+
+
+def _check_lookups(plan: Plan, unit: Unit) -> None:
+    kernel = plan.kernel
+    for axis in kernel.untiled() & {*unit.tiles, plan.schedule.two_powers}:
+        problem = f"`{kernel.name}` reads what it updates, so it holds all of `{axis.name}` at once"
+        raise SpecError(plan.schedule.where, f"{problem}: walk that axis in blocks instead of tiling it")
+    reads = [(each.param, each.args, each.where) for each in unit.values if each.op is ops.LOOKUP and unit.owns(each)]
+    for param, at, where in (*reads, *((each.param, each.at, each.where) for each in unit.stores if each.at)):
+        moving = [axis for each in scattered(kernel, param, at) for axis in unit.dimensions(each.axes)]
+        others = set(unit.dimensions(kernel.indexed_lanes(param, at))) - set(moving)
+        others |= set(unit.dimensions(kernel.lanes(set(param.axes) - {each.axis for each in at})))
+        if moving and others and plan.target.needs("clamp_gathers"):
+            problem = f"on {plan.target.name}, an index along `{moving[0].name}` names single elements or is single"
+            raise SpecError(
+                where, f"{problem}: tile either that axis or `{min(each.name for each in others)}` by `each`"
+            )
 
 
 def _check_turns(plan: Plan) -> None:
@@ -145,7 +164,7 @@ def _connect(plan: Plan) -> None:
             needed[owner[stage]].append(value)
     reads: defaultdict[Value, list[Read]] = defaultdict(list)
     for unit in plan.units:
-        roots = [*needed[unit], *(part for store in unit.stores for part in (store.value, store.live) if part)]
+        roots = [*needed[unit], *(part for store in unit.stores for part in store.needs)]
 
         def foreign(value: Value, unit: Unit = unit) -> bool:
             return not unit.owns(value)
@@ -184,7 +203,7 @@ def _if_no_steps(plan: Plan, unit: Unit, roots: list[Value]) -> list[Value]:
 def _ring(plan: Plan, name: str, value: Value, writer: Unit, reads: list[Read]) -> Ring:
     stated = plan.schedule.rings.get(name)
     where = stated.where if stated else value.where
-    if value.dtype.kind != "float":
+    if value.dtype.kind != "float" and value.op is not ops.DOT and value.dtype != I8:
         raise SpecError(value.where, f"the condition `{name}` cannot pass between stages: form it where it is used")
     depth = 1
     for read in reads:
@@ -216,6 +235,8 @@ def _ring(plan: Plan, name: str, value: Value, writer: Unit, reads: list[Read]) 
         raise SpecError(
             where, f"the cube needs `{name}` as {needed}: write `{name}: ring({depth}, {needed})` in `buffers`"
         )
+    if dtype.kind != value.dtype.kind:
+        raise SpecError(where, f"`{name}` has integers, so its ring keeps their type")
     layout = (stated and stated.layout) or value.axes
     if value.op is ops.FETCH and (layout, dtype) != (value.axes, value.dtype):
         raise SpecError(where, f"`{name}` can be read from its tensor directly, so its ring keeps that type and layout")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache, reduce
 
-from ..dtypes import BOOL, F32, I32, I64, DType
+from ..dtypes import BOOL, F32, I8, I32, I64, DType
 from .expressions import ADD, AND, MUL, ONE, TRUE, ZERO, Apply, Expr, Operand, TileOp, Type, lift, promoted
 
 
@@ -66,7 +66,7 @@ insert_slice = TileOp("insert_slice", _like)
 
 REDUCTIONS = {name: TileOp(name, _reduced) for name in ("sum", "max", "min")}
 cumsum = TileOp("cumsum", _like)
-dot = TileOp("dot", lambda *_, **__: Type(F32, 2))
+dot = TileOp("dot", lambda x, *_, **__: Type(I32 if x.type.dtype == I8 else F32, 2))
 load = TileOp("load", lambda address, **_: Type(address.type.dtype, address.type.rank))
 
 

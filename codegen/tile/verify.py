@@ -6,6 +6,8 @@ from . import ops
 from .expressions import TRUE, Apply, Expr, Symbol
 from .statements import Assign, Block, Branch, Function, Invoke, Loop, Run, Signal, Statement, Store, Wait
 
+_PRODUCTS = ({(2, "float")}, {(2, "index")})
+
 
 class InvalidIR(AssertionError):
     """A fault of the generator's, and never of a spec's."""
@@ -45,8 +47,8 @@ def _of_operation(node: Apply) -> Iterator[str]:
     types = [each.type for each in node.args]
     if node.op is ops.load:
         yield from _of_access(node.args[0], node.option("mask"))
-    elif node.op is ops.dot and any(each.rank != 2 or each.dtype.kind != "float" for each in types):
-        yield "a product takes matrices of floats"
+    elif node.op is ops.dot and {(each.rank, each.dtype.kind) for each in types} not in _PRODUCTS:
+        yield "a product takes matrices, all of floats or all of integers"
     elif node.op is ops.where and types[0].dtype.kind != "bool":
         yield "`where` takes a condition"
     elif node.op in (ops.choose, ops.both, ops.unless) and not types[0].constant:

@@ -32,8 +32,10 @@ def _bytes(values: Iterable[Any]) -> int:
 
 
 def _least_bytes(operator: Operator, inputs: Inputs, cotangents: Sequence[Any], results: Inputs) -> dict[str, int]:
+    """All of a tensor that is updated in place counts twice, so give a pool no more slots than the call uses."""
+    written = [*operator.results, *(param.name for param in operator.updated)]
     return {
-        "forward": _bytes([*inputs.values(), *(results[name] for name in operator.results if name in results)]),
+        "forward": _bytes([*inputs.values(), *(results[name] for name in written if name in results)]),
         "backward": _bytes([*inputs.values(), *cotangents, *leaves(operator, inputs).values()]),
     }
 
@@ -56,7 +58,8 @@ def model(subject: Subject, operator: Operator, case: Case, chip: str, backend: 
 
         tensors = forward_backward(operator, counted, inputs, cotangents)
     least = _least_bytes(operator, inputs, cotangents, tensors)
-    tokens = math.prod(axis.size(case.extents) for axis in operator.types[operator.results[0]].axes if axis.dynamic)
+    first = operator.types[operator.results[0]] if operator.results else operator.updated[0]
+    tokens = math.prod(axis.size(case.extents) for axis in first.axes if axis.dynamic)
 
     def summary(launches: Sequence[Launch], least_bytes: int) -> dict[str, Any]:
         cycles = sum(launch.cycles for launch in launches)

@@ -7,7 +7,7 @@ import torch
 
 from ..evaluator import evaluate
 from ..graph import Operator
-from .cases import Case, Inputs, forward_backward
+from .cases import Case, Inputs, forward_backward, with_own_states
 from .subject import Subject
 
 Measure = Callable[[torch.Tensor], float]  # the error of a result
@@ -28,7 +28,7 @@ def blamer(
     def results(rounding: bool, wide: bool = False) -> Mapping[str, torch.Tensor]:
         chosen = dtypes | {each.name: "f32" for each in subject.family.dtypes if wide and "f32" in each.choices}
         spec = evaluate(subject.source.folder, target=target, cores=cores, dtypes=chosen, rounding=rounding)
-        return forward_backward(operator, getattr(spec, operator.name), *call)
+        return forward_backward(operator, getattr(spec, operator.name), with_own_states(operator, call[0]), call[1])
 
     def blame(name: str, measure: Measure, allowed: float) -> str:
         if (exact := measure(results(False)[name])) > allowed:

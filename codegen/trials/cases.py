@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..graph import BYTES, FULL_NAMES, Axis, DType, Family, Kernel, Operator, Param, Role, Variant
+from ..graph import BYTES, FULL_NAMES, I8, Axis, DType, Family, Kernel, Operator, Param, Role, Variant
 
 SCALAR = 0.125  # passed for every number that has no default
 COUNTS = 8  # integers that index nothing are below this
@@ -45,6 +45,7 @@ def small_case(family: Family, variant: Variant | None = None, dtypes: Mapping[s
 def shrunk(family: Family, case: Case) -> Case:
     """The static sizes in full, with just enough tasks to go round a ring on one core."""
     indexed = {kernel.indexed_axis(param) for kernel in family.kernels for param in kernel.params}
+    indexed -= {axis for kernel in family.kernels for param in kernel.updated for axis in param.axes}
     indexed |= {picks.axes[0] for kernel in family.kernels for picks in kernel.picks()}
     cuts = [axis.cut for axis in family.axes if axis.cut]  # two pieces, and so fewer of all else
     dynamic = {
@@ -79,6 +80,8 @@ def make_tensor(
     shape, dtype = [], case.torch_type(param.dtype)
     for axis in param.axes[param.listed :]:
         shape += [1] * max(axis.rank[0] - 1 if axis.rank else 0, 0) + [axis.size(case.extents)]
+    if param.dtype == I8:
+        return torch.randint(-128, 128, shape, dtype=dtype, device=device)
     if param.dtype.kind == "index":
         size = indexed.size(case.extents) if indexed else COUNTS
         margin = size // 16 + 1 if checking else 0
@@ -86,6 +89,23 @@ def make_tensor(
     if device == "cpu" and not checking and torch.Size(shape).numel() > 2**24:
         return torch.empty(shape, dtype=dtype)  # only ever sampled for time, which no float's value changes
     return torch.randn(shape, dtype=dtype, device=device).mul_(spread)
+
+
+def _distinct(like: torch.Tensor, size: int, checking: bool) -> torch.Tensor:
+    """Positions for a plain store, no two alike. When `checking`, some are out of range."""
+    margin = (size // 16 + 1) * checking
+    return (torch.randperm(max(size + 2 * margin, like.numel()))[: like.numel()] - margin).view(like.shape).to(like)
+
+
+def without_repeats(indices: torch.Tensor) -> torch.Tensor:
+    """With -1 wherever a position comes again."""
+    ordered, order = indices.flatten().sort(stable=True)
+    return indices.flatten().index_fill(0, order[1:][ordered[1:] == ordered[:-1]], -1).view(indices.shape)
+
+
+def with_own_states(operator: Operator, inputs: Inputs) -> Inputs:
+    """With copies of what the operator updates in place."""
+    return inputs | {param.name: inputs[param.name].clone() for param in operator.updated}
 
 
 def make_inputs(
@@ -113,11 +133,14 @@ def make_inputs(
             return None
         if not param.axes:
             return SCALAR
+        if param.name in destinations and (axis := owner.indexed_axis(param)):
+            return _distinct(make_tensor(param, case, device), axis.size(case.extents), checking)
         how = param, case, device, owner.indexed_axis(param), checking, (spread or {}).get(param.name, 1.0)
         return (
             [make_tensor(*how) for _ in range(param.axes[0].size(case.extents))] if param.listed else make_tensor(*how)
         )
 
+    destinations = {getattr(each, "name", each) for each in owner.destinations()}
     torch.manual_seed(case.seed)
     return {param.name: make(param) for param in params}
 
@@ -183,6 +206,7 @@ def forward_backward(
     returned = function(*(inputs[name] for name in by_position), **keywords)
     named = zip(operator.returned, returned if isinstance(returned, tuple) else (returned,), strict=False)
     results = {name: value for name, value in named if torch.is_tensor(value)}
+    results |= {param.name: inputs[param.name] for param in operator.updated}
     pairs = [
         (results[name], given) for name, given in zip(operator.cotangents, cotangents, strict=False) if name in results
     ]

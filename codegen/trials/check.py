@@ -14,8 +14,8 @@ from ..errors import CubeloomError, raised_at
 from ..graph import Operator, switch_test
 from ..graph.terms import holding
 from .blame import blamer
-from .cases import Case, Inputs, alike, forward_backward, leaves
-from .compare import relative_error, share_unequal, where_wrong
+from .cases import Case, Inputs, alike, forward_backward, leaves, with_own_states
+from .compare import is_rounded, relative_error, share_unequal, where_wrong
 from .probes import Probe, draw, plain_probes
 from .subject import Subject
 
@@ -50,7 +50,7 @@ def check(
     """By default on padded, random inputs. A result that is wrong in several calls is reported for the first."""
     case = alike(subject.family, case)
     floats = [case.choice(param.dtype) for param in operator.types.values() if param.dtype.kind == "float"]
-    outcome, reported = Outcome(max(map(TOLERANCE.__getitem__, floats))), set()
+    outcome, reported = Outcome(max(map(TOLERANCE.__getitem__, floats or ["f32"]))), set()
     norms: dict[str, float] = {}
     for probe in plain_probes(operator, case) if probes is None else probes:
         call = draw(subject, operator, case, probe, reference_on or device)
@@ -78,17 +78,24 @@ class _Comparison:
     disturbed: list[Results] = field(default_factory=list)
 
     def _actual(self, device: str, back_to: str) -> Results:
-        placed = {name: _each(_moved, value, device) for name, value in self.inputs.items()}
+        placed = {
+            name: _each(_moved, value, device) for name, value in with_own_states(self.operator, self.inputs).items()
+        }
         with self.subject.with_device(cores=self.probe.cores) if self.probe.cores else nullcontext():
             seeds = _each(_moved, self.cotangents, device)
             results = forward_backward(self.operator, self.subject.operator(self.operator), placed, seeds)
         return {name: tensor.to(back_to) for name, tensor in results.items()}
 
+    def _wide(self, inputs: Inputs) -> Inputs:
+        wide = {name: widened(value) for name, value in with_own_states(self.operator, inputs).items()}
+        return wide | {
+            each.name: wide[each.name].double() for each in self.operator.updated if each.dtype.kind == "float"
+        }
+
     def _reference(self, inputs: Inputs, cotangents: Sequence[torch.Tensor]) -> Results:
         reference = self.subject.reference(self.operator)
         try:
-            wide = {name: widened(value) for name, value in inputs.items()}
-            return forward_backward(self.operator, reference, wide, cotangents)
+            return forward_backward(self.operator, reference, self._wide(inputs), cotangents)
         except Exception as error:  # the author's own code
             where = raised_at(error, self.subject.source.folder / "reference.py")
             advice = f"If {self.probe.hard or 'random arguments'} do not suit it, add a "
@@ -116,8 +123,7 @@ class _Comparison:
         if len(expected) != len(actual):
             raise CubeloomError(f"`{operator.name}` and its reference return different numbers of results")
         machine = self.subject.module(self.subject.family.name).device_of(torch.empty(0, device=device))
-        wide = {name: widened(value) for name, value in self.inputs.items()}
-        call, cores = (wide, self.cotangents), self.probe.cores or machine.cores
+        call, cores = (self._wide(self.inputs), self.cotangents), self.probe.cores or machine.cores
         blame = blamer(self.subject, operator, self.case, call, machine.target, cores)
         for name in self._written(actual):
             if self.probe.hard:
@@ -160,7 +166,8 @@ class _Comparison:
 
     def _out_of_range(self, name: str, actual: Results, expected: Results) -> bool:
         """Whether its type cannot hold the true result. A loss scaler drops all gradients if one of them overflows."""
-        together = [name] if name in self.operator.returned else [*leaves(self.operator, self.inputs)]
+        gradients = [*leaves(self.operator, self.inputs)]
+        together = gradients if name in gradients else [name]
         pairs = [(expected[each], expected[each].to(actual[each].dtype)) for each in together]
         return any(bool((true.isnan() | (held.isinf() & true.isfinite())).any()) for true, held in pairs)
 
@@ -183,7 +190,7 @@ class _Comparison:
 
     def _with_allowance(self, name: str, actual: torch.Tensor, true: Results) -> tuple[float, float]:
         """The error and its bound: the tolerance, plus what rounding the true result and the inputs would cause."""
-        floating, tolerance = actual.is_floating_point(), self.outcome.tolerance
+        floating, tolerance = is_rounded(actual), self.outcome.tolerance
         expected, scale = true[name], max(self._least_norm(name), self._norm_of_cancelled(name, true))
         measure = partial(relative_error, scale=scale) if floating else share_unequal
         error, rounding = measure(actual, expected), measure(expected.to(actual.dtype), expected)

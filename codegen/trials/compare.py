@@ -7,11 +7,16 @@ import torch
 MOST_RUNS = 4  # of indices that a message lists for one dimension
 
 
+def is_rounded(result: torch.Tensor) -> bool:
+    """Unlike a count or an index, an int8 next to a tie may rightly go either way."""
+    return result.is_floating_point() or result.dtype == torch.int8
+
+
 def relative_error(actual: torch.Tensor, expected: torch.Tensor, scale: float = 1e-30) -> float:
     """Infinite if shapes, integers or infinities differ, or anything is NaN. The expected norm is at least `scale`."""
     if actual.shape != expected.shape:
         return math.inf
-    if not actual.is_floating_point():
+    if not is_rounded(actual):
         return 0.0 if bool((actual == expected).all()) else math.inf
     actual, expected = actual.detach().double(), expected.detach().double()
     agreed = expected.isinf() & (actual == expected)
@@ -38,7 +43,7 @@ def where_wrong(actual: torch.Tensor, expected: torch.Tensor, allowed: float) ->
     """Of a result whose error is more than is allowed."""
     if actual.shape != expected.shape:
         return f"its shape is {list(actual.shape)} and should be {list(expected.shape)}"
-    allowed, digits = (allowed, ".6g") if actual.is_floating_point() else (0.0, ".0f")
+    allowed, digits = (allowed, ".6g") if is_rounded(actual) else (0.0, ".0f")
     actual, expected = (torch.atleast_1d(each.detach().double()) for each in (actual, expected))
     distance = (actual - expected).abs().nan_to_num(math.inf, math.inf).masked_fill(actual == expected, 0)
     squares = expected.nan_to_num(0, 0, 0).square()

@@ -14,7 +14,14 @@ from ..graph import Kernel
 from .cases import Case
 from .subject import Subject
 
-_TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.int32: "i32", torch.int64: "i64"}
+_TYPES = {
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.int8: "i8",
+}
 
 
 def compile_for_hopper(subject: Subject, kernel: Kernel, case: Case, groups: bool = False) -> Any:

@@ -6,7 +6,7 @@ from itertools import product
 import torch
 
 from ..graph import Operator
-from .cases import Case, Inputs, leaves, make_cotangents, operator_inputs
+from .cases import Case, Inputs, leaves, make_cotangents, operator_inputs, without_repeats
 from .hard import HARDSHIPS, Hardship
 from .sequences import forms, uneven_call
 from .subject import Subject
@@ -83,6 +83,9 @@ def draw(
     spread, prepare = subject.spread(), subject.preparation(operator)
     if probe.form:
         inputs, cotangents = uneven_call(operator, case, probe.form, device, spread, prepare)
+        inputs |= {
+            name: without_repeats(inputs[name]) for name in operator.destinations() if inputs.get(name) is not None
+        }
     else:
         own, hardship = subject.hardships(operator).get(probe.hard), probe.hardship(subject, operator)
         inputs = operator_inputs(operator, case, device, True, spread, prepare, hardship.apply)

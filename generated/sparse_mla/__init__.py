@@ -12,7 +12,7 @@ from ..device import device_of
 from ..sharding import Sharding, Split
 from . import launch
 
-__all__ = ["npu_sparse_flash_mla", "npu_sparse_flash_mla_grad"]
+__all__ = ["listed_sparse_mla", "npu_sparse_flash_mla", "npu_sparse_flash_mla_grad"]
 
 _EXTENTS = {
     "batch_size": Extent(0, 16777216),
@@ -200,6 +200,65 @@ _npu_sparse_flash_mla.sharding = Sharding(
      "seqused_ori_kv": (("batch_size",),), "seqused_cmp_kv": (("batch_size",),), "cmp_residual_kv": (("batch_size",),),
      "sinks": (("heads",),), "out": (("batch_size", "tokens", "heads", "head_dim"),),
      "lse": (("batch_size", "tokens", "heads", "1"),)},
+)
+
+
+def listed_sparse_mla(query: torch.Tensor, *, ori_kv: torch.Tensor | None = None,
+                      ori_indices: torch.Tensor | None = None, cmp_kv: torch.Tensor | None = None,
+                      cmp_indices: torch.Tensor | None = None, sinks: torch.Tensor | None = None,
+                      softmax_scale: float = 1.0) -> tuple[torch.Tensor, torch.Tensor]:
+    """Attention over the rows that two lists name, with no mask. Returns the output and the log-sum-exp."""
+    query, ori_kv, cmp_kv = _conversions.autocast((query, ori_kv, cmp_kv))
+    sinks = _conversions.widened(sinks)
+    ori_indices, cmp_indices = _conversions.narrowed((ori_indices, cmp_indices))
+    problem = _listed_sparse_mla.bind(query, ori_kv, ori_indices, cmp_kv, cmp_indices, sinks)
+    softmax_scale = _checks.real("softmax_scale", softmax_scale)
+    if ori_kv is None and cmp_kv is None:
+        raise ValueError("ori_kv: pass ori_kv, cmp_kv or both")
+    out, lse = _listed_sparse_mla(problem, query, ori_kv, ori_indices, cmp_kv, cmp_indices, sinks, softmax_scale)
+    return out, lse
+
+
+def _listed_sparse_mla_layouts(problem, query, ori_kv, ori_indices, cmp_kv, cmp_indices, sinks, softmax_scale):
+    return [((*problem.tokens_packing.batch, problem.tokens, problem.heads, problem.head_dim), problem.io),
+            ((*problem.tokens_packing.batch, problem.tokens, problem.heads, 1), torch.float32)]
+
+
+def _listed_sparse_mla_forward(device, problem, query, ori_kv, ori_indices, cmp_kv, cmp_indices, sinks, softmax_scale):
+    reach = launch.find_reach(device, problem, None, None, None, None, None, None, 1, 0, 0, -1, -1, False)
+    out, lse = launch.forward(device, problem, query, ori_kv, cmp_kv, ori_indices, cmp_indices, reach, sinks,
+                              softmax_scale)
+    return out, lse
+
+
+_listed_sparse_mla = Operator(
+    name="listed_sparse_mla",
+    inputs={"query": "Tensor", "ori_kv": "Tensor?", "ori_indices": "Tensor?", "cmp_kv": "Tensor?",
+            "cmp_indices": "Tensor?", "sinks": "Tensor?", "softmax_scale": "float"},
+    outputs=("out", "lse"),
+    results=2,
+    arguments=(
+        Tensor("query", (("batch_size", "tokens", "heads", "head_dim"),), _IO, "io"),
+        Tensor("ori_kv", (("batch_size", "ori_keys", "1", "head_dim"),), _IO, "io", optional=True),
+        Tensor("ori_indices", (("batch_size", "tokens", "1", "ori_topk"),), (torch.int32,), optional=True),
+        Tensor("cmp_kv", (("batch_size", "cmp_keys", "1", "head_dim"),), _IO, "io", optional=True),
+        Tensor("cmp_indices", (("batch_size", "tokens", "1", "cmp_topk"),), (torch.int32,), optional=True),
+        Tensor("sinks", (("heads",),), (torch.float32,), optional=True),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
+    device=lambda query, *_: device_of(query),
+    layouts=_listed_sparse_mla_layouts,
+    forward=_listed_sparse_mla_forward,
+    differentiable=False,
+)
+_listed_sparse_mla.sharding = Sharding(
+    {"batch_size": Split(), "heads": Split(), },
+    {"query": (("batch_size", "tokens", "heads", "head_dim"),),
+     "ori_kv": (("batch_size", "ori_keys", "1", "head_dim"),),
+     "ori_indices": (("batch_size", "tokens", "1", "ori_topk"),),
+     "cmp_kv": (("batch_size", "cmp_keys", "1", "head_dim"),),
+     "cmp_indices": (("batch_size", "tokens", "1", "cmp_topk"),), "sinks": (("heads",),),
+     "out": (("batch_size", "tokens", "heads", "head_dim"),), "lse": (("batch_size", "tokens", "heads", "1"),)},
 )
 
 

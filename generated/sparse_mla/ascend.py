@@ -2330,7 +2330,7 @@ def to_io_sequence_near_dim(x_ptr, y_ptr, near_ends_ptr, tasks, batch_size, ori_
             x = tl.load(x_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
                         mask=near_ok[:, None] & dim_ok[None, :], other=0.0)
             y_base = y_ptr + (near_row * ori_keys + tl.cast(near_begin + near_start, tl.int64)) * HEAD_DIM
-            # round (spec.py:366)
+            # round (spec.py:380)
             tl.store(y_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
                      mask=near_ok[:, None] & dim_ok[None, :])
 
@@ -2357,7 +2357,7 @@ def to_io_sequence_far_dim(x_ptr, y_ptr, far_ends_ptr, tasks, batch_size, cmp_ke
             x = tl.load(x_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
                         mask=far_ok[:, None] & dim_ok[None, :], other=0.0)
             y_base = y_ptr + (far_row * cmp_keys + tl.cast(far_begin + far_start, tl.int64)) * HEAD_DIM
-            # round (spec.py:367)
+            # round (spec.py:381)
             tl.store(y_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
                      mask=far_ok[:, None] & dim_ok[None, :])
 

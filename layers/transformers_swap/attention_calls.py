@@ -5,14 +5,13 @@ from typing import Any
 
 from ..patches import Patch
 from .parts import Call, unforeseen
-from .state import attention, is_decoding
+from .state import attention
 
 
 def is_plain(layer: Any, given: dict[str, Any]) -> bool:
     """The kernels drop nothing and keep no weights. An implementation that the user has plugged in stays."""
     return (
-        not is_decoding()
-        and not (layer.training and layer.attention_dropout)
+        not (layer.training and layer.attention_dropout)
         and not given.get("output_attentions", getattr(layer.config, "output_attentions", False))
         and layer.config._attn_implementation in ("eager", "sdpa")
     )

@@ -10,7 +10,7 @@ from torch import Tensor
 from ... import generated
 from ..patches import Replacement
 from .parts import Call, Part, source_of, uses, uses_just
-from .state import count, is_decoding
+from .state import count
 
 
 class _Unpooled:
@@ -30,14 +30,27 @@ def _compress(
 ) -> tuple[Any, Tensor, Tensor, Tensor]:
     theirs = partial(original, kv, gate, bias, counts, **options)
     ratio, overlap = bias.shape[0], options.get("overlap_groups", 0)
-    if is_decoding() or counts.shape != (kv.shape[0], kv.shape[1] + 1) or overlap > 1:
+    if overlap > 1:
         return theirs()
     # This closes the gaps that padding leaves, and forms what the cache keeps.
-    groups, tail = source.prepare_compression_groups(torch.cat([kv, gate], -1), counts, ratio, overlap)
-    operator = generated.pool_overlapping_groups if overlap else generated.pool_groups
-    pool = partial(operator, *groups[:, :, -ratio:].chunk(2, -1), bias)
-    starts = torch.arange(groups.shape[1], device=kv.device).expand(kv.shape[0], -1) * ratio
-    return _Unpooled(pool, theirs), starts, tail, groups
+    joined, tail = torch.cat([kv, gate], -1), options.get("tail")
+    groups, tail = source.prepare_compression_groups(joined, counts, ratio, overlap, tail=tail)
+    before = counts[:, -kv.shape[1] - 1, None] // ratio
+    starts = (before + torch.arange(groups.shape[1], device=kv.device)) * ratio
+    own = groups[:, :, -ratio:].chunk(2, -1)
+    if not overlap or counts.shape[1] == kv.shape[1] + 1:
+        pool = partial(generated.pool_overlapping_groups if overlap else generated.pool_groups, *own, bias)
+        return _Unpooled(pool, theirs), starts, tail, groups
+    # The group that the first overlaps goes in front. A sequence's first has none.
+    values, logits = groups[:, :1, :ratio].chunk(2, -1)
+    logits = logits.masked_fill(before[..., None, None] == 0, torch.finfo(logits.dtype).min / 2)
+    longer = [torch.cat(pair, 1) for pair in zip((values, logits), own, strict=True)]
+    return (
+        _Unpooled(lambda *norm: generated.pool_overlapping_groups(*longer, bias, *norm)[:, 1:], theirs),
+        starts,
+        tail,
+        groups,
+    )
 
 
 def _normalise(original: Call, norm: Any, hidden_states: Any) -> Tensor:

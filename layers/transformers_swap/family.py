@@ -1,7 +1,7 @@
 """The patches of one source file, and the way of a batch from its model through its blocks to its layers."""
 
 import weakref
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..checkpoints import guard_reruns
-from ..packed_batches import cache_in, packed_bounds
+from ..packed_batches import packed_bounds
 from ..patches import Patch, Replacement
 from .attention_calls import dispatch
 from .compressor import COMPRESSOR
@@ -19,7 +19,7 @@ from .packed_masks import DENSE, INDEXED, apart
 from .parts import Call, Part, both_ways_in, by_name, looked_up, parameters_of
 from .pointwise import GATED_NORM, ROPE, SWIGLU
 from .selection import INDEXER
-from .state import KEYWORD, Batch, during
+from .state import KEYWORD, Batch
 from .streams import MHC_HEAD, MHC_POST, MHC_PRE, writing_back
 from .window_attention import WINDOW_ATTENTION
 
@@ -100,8 +100,7 @@ class Family:
             raise ValueError("input_ids: packs several sequences into a row, whose compressed keys would mix them")
         else:
             args, kwargs = (), given | apart(self.source, makers, model, given, inputs, bounds)
-        with during("decoding", True) if inputs.shape[1] == 1 and cache_in(given) is not None else nullcontext():
-            return original(model, *args, **kwargs, **{KEYWORD: self._begin(bounds)})
+        return original(model, *args, **kwargs, **{KEYWORD: self._begin(bounds)})
 
     def _own_batch(self, given: dict[str, Any]) -> Batch:
         """Other code than the model's may call a block or a layer, and then its own arguments mark the sequences."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from ... import generated
 from ..arguments import beside
 from .parts import Call, Part, looked_up, source_of, uses
-from .state import KEYWORD, Batch, count, is_decoding
+from .state import KEYWORD, Batch, count
 
 
 def _gdn(*inputs: Tensor, normalise: bool, **options: Any) -> tuple[Tensor, Tensor | None]:
@@ -39,12 +39,41 @@ def _delta_rule(rule: Call, original: Call, *args: Any, **given: Any) -> tuple[T
     return o.view(args[2].shape), state
 
 
+def _wants_gradient(*tensors: Any) -> bool:
+    return torch.is_grad_enabled() and any(torch.is_tensor(each) and each.requires_grad for each in tensors)
+
+
+def _recur(name: str, rule: Call, original: Call, *args: Any, **given: Any) -> tuple[Tensor, Tensor | None]:
+    """Only the chunked operators have a backward."""
+    g, state = given["g"], given.get("initial_state")
+    if _wants_gradient(*args, g, given["beta"], state):
+        return _delta_rule(rule, original, *args, **given)
+    count(name)
+    return generated.recurrent_delta_rule(  # type: ignore[no-any-return]
+        *args,
+        **{"g" if g.dim() == 3 else "gk": g},
+        beta=given["beta"],
+        initial_state=state,
+        output_final_state=given.get("output_final_state", False),
+        l2_norm=given.get("use_qk_l2norm_in_kernel", False),
+    )
+
+
+def _update(original: Call, x: Tensor, cache: Tensor, *parameters: Any, **given: Any) -> Tensor:
+    """x is [batch, channels, 1]."""
+    is_known = given.keys() == {"activation"} and given["activation"] in (None, "silu", "swish")
+    if not (is_known and cache.is_contiguous()) or _wants_gradient(x, cache, *parameters):
+        return original(x, cache, *parameters, **given)  # type: ignore[no-any-return]
+    count("convolution")
+    return generated.conv_update(x.mT, cache, *parameters, silu=given["activation"] is not None).mT  # type: ignore[no-any-return]
+
+
 def _convolve(original: Call, x: Tensor, *parameters: Any, **given: Any) -> Tensor:
     """x is [batch, channels, tokens], with the cached tokens in front."""
     bounds = given[KEYWORD].read_bounds() if KEYWORD in given else given.get("cu_seq_lens_q")
     options = {name: given[name] for name in ("activation", "dilation") if name in given}
     rows = x.mT if bounds is None else x.mT.flatten(0, 1)[None]
-    if given.get("activation") in ("silu", "swish") and not is_decoding():
+    if given.get("activation") in ("silu", "swish"):
         count("convolution")
         dilation = given.get("dilation", 1)
         y = generated.causal_short_conv(rows, *parameters, dilation=dilation, cu_seqlens=beside(bounds, x))
@@ -54,12 +83,15 @@ def _convolve(original: Call, x: Tensor, *parameters: Any, **given: Any) -> Tens
     return y.reshape(x.mT.shape).mT
 
 
-def _rule(name: str, function: str, rule: Call) -> Part:
+def _rule(name: str, function: str, recurrent: str, rule: Call) -> Part:
     return Part(
         name,
         lambda kind: uses(kind, f"{function} causal_conv1d_forward"),
-        lambda kind: [(source_of(kind), function, partial(_delta_rule, rule))],
-        needs=(function, "causal_conv1d_fn", "causal_conv1d_forward"),
+        lambda kind: [
+            (source_of(kind), function, partial(_delta_rule, rule)),
+            (source_of(kind), recurrent, partial(_recur, name, rule)),
+        ],
+        needs=(function, recurrent, "causal_conv1d_update", "causal_conv1d_fn", "causal_conv1d_forward"),
     )
 
 
@@ -67,6 +99,10 @@ def _convolves(kind: Any) -> bool:
     return any(looked_up(kind, method) & {"causal_conv1d_forward", "causal_conv1d_fn"} for method in vars(kind))
 
 
-GDN = _rule("gdn", "torch_chunk_gated_delta_rule", _gdn)
-KDA = _rule("kda", "chunk_kimi_delta_attention", _kda)
-CONVOLUTION = Part("convolution", _convolves, lambda kind: [(source_of(kind), "causal_conv1d_fn", _convolve)])
+GDN = _rule("gdn", "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule", _gdn)
+KDA = _rule("kda", "chunk_kimi_delta_attention", "recurrent_kimi_delta_attention", _kda)
+CONVOLUTION = Part(
+    "convolution",
+    _convolves,
+    lambda kind: [(source_of(kind), "causal_conv1d_fn", _convolve), (source_of(kind), "causal_conv1d_update", _update)],
+)

@@ -10,14 +10,14 @@ from torch.nn import functional as F
 from ... import generated
 from ..patches import Replacement
 from .parts import Call, Part, looked_up, source_of, uses, uses_just
-from .state import count, is_decoding
+from .state import count
 
 LIMITS = ("limit", "swiglu_limit")
 
 
 def _gated_norm(original: Call, norm: Any, hidden_states: Tensor, gate: Any = None) -> Tensor:
     x = hidden_states
-    if is_decoding() or norm.activation not in ("silu", "swish", "sigmoid") or gate is None or gate.shape != x.shape:
+    if norm.activation not in ("silu", "swish", "sigmoid") or gate is None or gate.shape != x.shape:
         return original(norm, x, gate)
     count("gated_norm")
     both, width = torch.promote_types(x.dtype, gate.dtype), x.shape[-1]
@@ -50,7 +50,7 @@ def _limit(module: Any) -> float | None:
     """None if this call is left to transformers."""
     limit = getattr(module, "limit", None) or getattr(module, "swiglu_limit", None)
     is_silu = not hasattr(module, "act_fn") or type(module.act_fn).__name__ in ("SiLU", "SiLUActivation")
-    return float(limit) if is_silu and limit and limit > 0 and not is_decoding() else None
+    return float(limit) if is_silu and limit and limit > 0 else None
 
 
 def _gate_of_experts(original: Call, experts: Any, gate_up: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ def _rotates_last_pairs(kind: Any) -> bool:
 def _rotate(original: Call, x: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Tensor:
     """The heads of x lie along `unsqueeze_dim`. The tables have each angle twice."""
     width = cos.shape[-1]
-    if is_decoding() or x.dim() != 4 or not 0 < width < x.shape[-1] or cos.requires_grad:
+    if x.dim() != 4 or not 0 < width < x.shape[-1] or cos.requires_grad:
         return original(x, cos, sin, unsqueeze_dim)
     count("rope")
     rows = x.transpose(unsqueeze_dim, 2)

@@ -15,7 +15,7 @@ from ...generated.conversions import autocast
 from ..arguments import beside
 from ..patches import Replacement
 from .parts import Call, Part, both_ways_in, by_name, looked_up, source_of, unforeseen, uses
-from .state import KEYWORD, count, in_16_bits, is_decoding
+from .state import KEYWORD, count, in_16_bits
 
 # The two spellings of the sum over heads of weight * relu(query . key).
 _FORMULAS = (["matmul", "relu", "matmul", "squeeze"], ["matmul", "relu", "multiply", "sum"])
@@ -64,17 +64,30 @@ class _Scores:
         raise unforeseen(f"an indexer passes its scores to {function.__name__}")
 
     def best(self, budget: int) -> Tensor:
-        """The keys have no padding between them, and packed sequences start at whole groups. The queries move there."""
         if self.steps not in _FORMULAS:
             raise unforeseen(f"an indexer forms its scores by {', '.join(self.steps)}")
         count("indexer")
-        keys, (query, weights) = autocast(self.keys), self.operands
-        rows, room = keys.shape[0], keys.shape[1] * self.ratio
-        live, places = self.counts.diff() > 0, (self.counts[:, 1:] - 1).clamp(min=0)
+        keys, (query, weights), live = autocast(self.keys), self.operands, self.counts.diff() > 0
+        given = query.to(keys.dtype), keys, weights.flatten(2), budget
+        lists = self._of_one_token(*given) if live.shape[1] == 1 else self._of_prompt(*given, live)
+        return torch.where(live[..., None], lists, -1)[..., : keys.shape[1]].long()
+
+    def _of_one_token(self, query: Tensor, keys: Tensor, weights: Tensor, budget: int) -> Tensor:
+        """The places of a row's keys that are not yet taken count as a sequence with no query."""
+        rows, room = keys.shape[:2]
+        halves = torch.arange(2 * rows + 1, device=self.device)
+        taken = F.pad((self.counts[:, 1:] // self.ratio).clamp(max=room), (1, 0)).flatten()
+        bounds = {"cu_seq_lens_q": (halves + 1) // 2, "cu_seq_lens_k": halves // 2 * room + F.pad(taken, (0, 1))}
+        packed = query[:, 0], keys.flatten(0, 1)[:, None], weights[:, 0]
+        return generated.npu_lightning_indexer(*packed, budget, layout="TND", **bounds)[0]  # type: ignore[no-any-return]
+
+    def _of_prompt(self, query: Tensor, keys: Tensor, weights: Tensor, budget: int, live: Tensor) -> Tensor:
+        """The keys have no padding between them, and packed sequences start at whole groups. The queries move there."""
+        rows, room, places = keys.shape[0], keys.shape[1] * self.ratio, (self.counts[:, 1:] - 1).clamp(min=0)
         tokens = torch.arange(live.shape[1], device=self.device).expand(rows, -1)
         owners = tokens.new_zeros(rows, room + 1).scatter(1, torch.where(live, places, room), tokens)[:, :room]
         row = torch.arange(rows, device=self.device)[:, None]
-        inputs = query.to(keys.dtype)[row, owners], keys[:, :, None], weights.flatten(2)[row, owners]
+        inputs = query[row, owners], keys[:, :, None], weights[row, owners]
         options: dict[str, Any] = {"sparse_mode": 3, "cmp_ratio": self.ratio}
         if self.bounds is None:
             lists = generated.npu_lightning_indexer(*inputs, budget, **options)[0][row, places, 0]
@@ -84,7 +97,7 @@ class _Scores:
             lists = generated.npu_lightning_indexer(*(each[0] for each in inputs), budget, **options)[0][places, 0]
             first = starts[torch.bucketize(places, starts, right=True) - 1, None] // self.ratio
             lists = torch.where(lists < 0, -1, lists + first)
-        return torch.where(live[..., None], lists, -1)[..., : keys.shape[1]].long()
+        return lists  # type: ignore[no-any-return]
 
 
 class _Cache:
@@ -105,8 +118,9 @@ class _Cache:
 def _enter(names: list[str], original: Call, indexer: Any, *args: Any, **kwargs: Any) -> Tensor:
     given = by_name(names, args, kwargs)
     counts, bounds = given["attention_mask"], given[KEYWORD].bounds if KEYWORD in given else None
-    has_all_keys = bounds is not None if counts.dim() == 1 else counts.shape[1] == given["hidden_states"].shape[1] + 1
-    if is_decoding() or not has_all_keys or isinstance(given.get("cache"), _Cache) or "past_key_values" in given:
+    tokens = given["hidden_states"].shape[1]
+    is_taken = bounds is not None if counts.dim() == 1 else tokens in (1, counts.shape[1] - 1)
+    if not is_taken or isinstance(given.get("cache"), _Cache) or "past_key_values" in given:
         return original(indexer, *args, **kwargs)
     return original(indexer, **given | {"cache": _Cache(given.get("cache"), bounds if counts.dim() == 1 else None)})
 

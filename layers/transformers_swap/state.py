@@ -35,11 +35,6 @@ class Batch:
 _now = threading.local()
 
 
-def is_decoding() -> bool:
-    """Whether the model is adding one token to a cache."""
-    return getattr(_now, "decoding", None) is not None
-
-
 def attention() -> Any:
     """The running call of sparse attention, if that is to end in a generated kernel."""
     return getattr(_now, "attention", None)

@@ -10,14 +10,14 @@ from ... import generated
 from ..arguments import as_given
 from . import state
 from .parts import Call, Part, unforeseen, uses, uses_just
-from .state import count, is_decoding
+from .state import count
 
 _MIXING = "input_norm linear sigmoid unsqueeze sum"
 
 
 def _takes(streams: Tensor) -> bool:
     """f32 streams stay so even under autocast, and the kernels would round them."""
-    return streams.dtype in state.HALVES and not is_decoding()
+    return streams.dtype in state.HALVES
 
 
 def _pre(original: Call, mixer: Any, hidden_streams: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -36,8 +36,6 @@ def _pre(original: Call, mixer: Any, hidden_streams: Tensor) -> tuple[Tensor, Te
 
 
 def _head(original: Call, head: Any, x: Tensor) -> Tensor:
-    if is_decoding():
-        return original(head, x)
     count("mhc_head")
     with as_given(x):
         parameters = head.hc_fn, head.hc_scale, head.hc_base

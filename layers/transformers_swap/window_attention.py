@@ -12,16 +12,16 @@ from ...generated.conversions import autocast
 from ..patches import Replacement
 from .attention_calls import is_plain, refuse_others
 from .parts import Call, Part, both_ways_in, by_name, source_of, unforeseen, uses
-from .state import attention, count, during, in_16_bits, is_decoding
+from .state import attention, count, during, in_16_bits
 
 _MASK_ARGUMENTS = ["config", "inputs_embeds", "attention_mask", "cache", "position_ids"]
 
 
 class _Window:
-    """The mask of a causal window over a whole prompt. It is built only if a layer is left to transformers."""
+    """The mask of a causal window. Over a whole prompt, it is built only if a layer is left to transformers."""
 
-    def __init__(self, live: Tensor | None, build: Call) -> None:
-        self.live, self.build = live, build
+    def __init__(self, live: Tensor | None, build: Call, is_step: bool = False) -> None:
+        self.live, self.build, self.is_step = live, build, is_step
         self.built: Tensor | None = None
 
     def mask(self) -> Tensor | None:
@@ -33,9 +33,12 @@ class _Window:
 def _window(original: Call, *args: Any, **kwargs: Any) -> Any:
     given = by_name(_MASK_ARGUMENTS, args, kwargs)
     config, inputs, mask, cache, positions = (given.get(name) for name in _MASK_ARGUMENTS)
+    is_plain_mask = given.keys() <= set(_MASK_ARGUMENTS) and (mask is None or mask.dim() == 2)
+    if is_plain_mask and cache is not None and given["inputs_embeds"].shape[1] == 1:
+        built = original(*args, **kwargs)  # before the first layer has added to the cache
+        return _Window(None, lambda: built, True) if torch.is_tensor(built) and built.is_floating_point() else built
     if (
-        is_decoding()
-        or given.keys() - set(_MASK_ARGUMENTS)
+        given.keys() - set(_MASK_ARGUMENTS)
         or not getattr(config, "is_causal", True)
         or (mask is not None and mask.shape != given["inputs_embeds"].shape[:2])
         or (cache is not None and (cache.is_compileable or cache.get_seq_length()))
@@ -49,8 +52,8 @@ def _window(original: Call, *args: Any, **kwargs: Any) -> Any:
 
 
 class _Call:
-    def __init__(self, given: dict[str, Any], live: Tensor | None) -> None:
-        self.given, self.live = given, live
+    def __init__(self, given: dict[str, Any], window: _Window) -> None:
+        self.given, self.live, self.is_step = given, window.live, window.is_step
         self.lists: Tensor | None = None  # the indexer's, if the layer has one
 
     def attend(
@@ -74,11 +77,21 @@ class _Call:
         count("window_attention")
         query, keys = (autocast(each).transpose(1, 2) for each in (query, keys))
         ratio = 1 if layer.compressor is None else layer.compressor.compress_rate
-        if self.live is None:
+        if self.is_step:
+            seen = self._unmasked(keys, mask)
+        elif self.live is None:
             seen = self._in_order(keys, query.shape[1], sliding_window, ratio)
         else:
             seen = self._listed(keys, self.live, sliding_window, ratio)
         return generated.npu_sparse_flash_mla(query, sinks=s_aux, softmax_scale=scaling, **seen), None
+
+    def _unmasked(self, keys: Tensor, mask: Tensor) -> dict[str, Any]:
+        """For one token, whose mask has a column for each key but those among which the indexer chooses."""
+        columns = mask.shape[-1]
+        lists = torch.where(mask[:, 0] == 0, torch.arange(columns, dtype=torch.int32, device=mask.device), -1)
+        if (far := self.lists) is not None:
+            lists = torch.cat([lists, torch.where(far < 0, -1, far + columns)], -1)
+        return {"cmp_kv": keys, "cmp_sparse_indices": lists[:, :, None], "cmp_mask_mode": 0}
 
     def _in_order(self, keys: Tensor, tokens: int, window: int, ratio: int) -> dict[str, Any]:
         seen: dict[str, Any] = {"ori_kv": keys[:, :tokens], "ori_win_left": window - 1}
@@ -105,8 +118,8 @@ def _enter(names: list[str], original: Call, layer: Any, *args: Any, **kwargs: A
     masks, x = given["attention_mask"], given["hidden_states"]
     if not isinstance(window := masks["sliding_attention"], _Window):
         return original(layer, *args, **kwargs)
-    call = _Call(given, window.live) if is_plain(layer, given) and in_16_bits(x) else None
-    mask = window.mask() if call is None else x.new_empty(x.shape[0], 1, x.shape[1], 0)
+    call = _Call(given, window) if is_plain(layer, given) and in_16_bits(x) else None
+    mask = window.mask() if call is None or window.is_step else x.new_empty(x.shape[0], 1, x.shape[1], 0)
     with during("attention", call):
         return original(layer, **given | {"attention_mask": masks | {"sliding_attention": mask}})
 

@@ -138,6 +138,31 @@ def npu_sparse_flash_mla(
 
 
 @torch.no_grad()
+def listed_sparse_mla(
+    query: Tensor,
+    *,
+    ori_kv: Tensor | None = None,
+    ori_indices: Tensor | None = None,
+    cmp_kv: Tensor | None = None,
+    cmp_indices: Tensor | None = None,
+    sinks: Tensor | None = None,
+    softmax_scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Both sets of keys as one, with one list."""
+    sets: list[Tensor] = []
+    lists, before = [], 0
+    for keys, named in ((ori_kv, ori_indices), (cmp_kv, cmp_indices)):
+        if keys is not None:
+            every = torch.arange(keys.shape[1], device=keys.device).expand(*query.shape[:2], 1, -1)
+            named = every if named is None else named[..., : keys.shape[1]]
+            lists.append(torch.where((named >= 0) & (named < keys.shape[1]), named + before, -1))
+            sets, before = [*sets, keys], before + keys.shape[1]
+    joined: Call = {"cmp_kv": torch.cat(sets, 1), "cmp_sparse_indices": torch.cat(lists, -1)}
+    options: Call = {"sinks": sinks, "softmax_scale": softmax_scale, "cmp_mask_mode": 0, "return_softmax_lse": True}
+    out, lse = npu_sparse_flash_mla(query, **joined, **options)
+    return out, lse
+
+
 def npu_sparse_flash_mla_grad(
     query: Tensor,
     dout: Tensor,
@@ -248,4 +273,8 @@ def _prepare_grad(inputs: Call, everything: bool) -> Call:
 
 
 CASES = [{"cmp_keys": 0}, {"cmp_topk": 600}]  # on Ascend, each has a forward of its own
-PREPARE = {"npu_sparse_flash_mla": _prepare_forward, "npu_sparse_flash_mla_grad": _prepare_grad}
+PREPARE = {
+    "npu_sparse_flash_mla": _prepare_forward,
+    "listed_sparse_mla": lambda call, everything: call | {"softmax_scale": call["query"].shape[-1] ** -0.5},
+    "npu_sparse_flash_mla_grad": _prepare_grad,
+}

@@ -349,6 +349,20 @@ def npu_sparse_flash_mla(
     return (out, lse[sequence, token, head, 1]) if return_softmax_lse else out
 
 
+@operator(differentiable=False)
+def listed_sparse_mla(
+        query: io[sequence, token, head, dim], *, ori_kv: Optional[io[sequence, near, 1, dim]] = None,
+        ori_indices: Optional[i32[sequence, token, 1, near_slot]] = None,
+        cmp_kv: Optional[io[sequence, far, 1, dim]] = None,
+        cmp_indices: Optional[i32[sequence, token, 1, far_slot]] = None, sinks: Optional[f32[head]] = None,
+        softmax_scale: f32 = 1.0):
+    """Attention over the rows that two lists name, with no mask. Returns the output and the log-sum-exp."""
+    assert ori_kv or cmp_kv, "ori_kv: pass ori_kv, cmp_kv or both"
+    reach = find_reach(None, None, None, None, None, None, 1, 0, 0, -1, -1, False)
+    out, lse = forward(query, ori_kv, cmp_kv, ori_indices, cmp_indices, reach, sinks, softmax_scale)
+    return out, lse[sequence, token, head, 1]
+
+
 @fragment
 def one_pass(lse, near_idx, far_idx):
     dq, ori_sums, cmp_sums, mass, ori_norm, cmp_norm = dq_dkv(

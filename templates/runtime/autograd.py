@@ -11,6 +11,7 @@ from .arguments import PLAIN_TENSORS, Declaration, Extent, bind
 from .device import Device
 from .recordings import replayed
 from .sharding import Sharding, is_distributed, on_shards
+from .updates import check_apart, check_untracked
 
 # Of the operators in `torch.ops`. Each copy of this package has its own, so that copies can be loaded together.
 NAMESPACE = "cubeloom" if __package__ == "cubeloom.generated" else "cubeloom_" + __package__.replace(".", "_")
@@ -25,6 +26,7 @@ class Operator:
     outputs, the gradients of those in `cotangents` and whether each input in `skippable` needs its own. It returns
     those of `gradients`.
     `omitted` has the inputs that the spec's backward says nothing of, each with the place where it should.
+    The inputs in `updated` are written in place.
     """
 
     sharding = Sharding({}, {})
@@ -41,6 +43,7 @@ class Operator:
         device: Callable[..., Device],
         layouts: Callable[..., Any],
         forward: Callable[..., Any],
+        updated: tuple[str, ...] = (),
         differentiable: bool = True,
         backward: Callable[..., Any] | None = None,
         saved: tuple[str, ...] = (),
@@ -63,9 +66,14 @@ class Operator:
             for each, place in (omitted or {}).items()
         }
         self.tensors = [position for position, kind in enumerate(self.kinds) if kind.startswith("Tensor")]
+        self.updated = {each: self.names.index(each) for each in updated}
 
-        declared = [f"{kind.replace('int', 'SymInt')} {each}" for each, kind in inputs.items()]
-        self.op = _register(name, declared, self._op, self._fake)
+        kinds = {
+            each: f"Tensor({each}!)" if each in updated else kind.replace("int", "SymInt")
+            for each, kind in inputs.items()
+        }
+        declared = [f"{kind} {each}" for each, kind in kinds.items()]
+        self.op = _register(name, declared, self._op, self._fake, updated, len(outputs))
         if backward:
             declared += [f"Tensor {each}" for each in (*saved, *(f"{each}_grad" for each in cotangents))]
             declared += [f"bool needs_{each}" for each in skippable]
@@ -80,6 +88,10 @@ class Operator:
 
     def __call__(self, problem: Any, *inputs: Any) -> Sequence[Any]:
         """Its first outputs are the operator's results."""
+        for name, position in self.updated.items():
+            check_untracked(name, inputs[position])
+            if is_distributed(inputs[position]):
+                raise TypeError(f"{name}: is updated in place, so pass the local shard and not a DTensor")
         if not self.differentiable and torch.is_grad_enabled():
             with torch.no_grad():
                 return self(problem, *inputs)
@@ -87,12 +99,20 @@ class Operator:
             if any(is_distributed(each) for each in self._flatten(inputs)):
                 arguments = dict(_pairs(self.names, inputs))
                 return on_shards(self._on_shard, self.sharding, self.extents, problem, arguments, self.result_names)
-            return tuple(self.op(*inputs))
-        if not torch.is_grad_enabled():
+            return _several(self.op(*inputs))
+        if not (torch.is_grad_enabled() and (self.backward or any(map(_requires_grad, self._flatten(inputs))))):
+            self._before_update(inputs)
             return replayed(self._results, self.device(*inputs), problem, inputs)
         if not self.backward:
-            return tuple(self.op(*inputs))  # so that a backward raises
+            return _several(self.op(*inputs))  # so that a backward raises
         return self.function.apply((problem, inputs), *self._flatten(inputs))
+
+    def _before_update(self, inputs: Sequence[Any]) -> None:
+        """Autograd must learn that what it may have saved is no longer there."""
+        for name, position in self.updated.items():
+            tensors = [(self.names[each], inputs[each]) for each in self.tensors if torch.is_tensor(inputs[each])]
+            check_apart(name, inputs[position], tensors)
+            torch.autograd.graph.increment_version(inputs[position])
 
     def _on_shard(self, inputs: list) -> Sequence[Any]:
         return self(self._bind(inputs), *inputs)
@@ -194,6 +214,7 @@ class Operator:
         return [self._like(inputs).new_empty(0) if each is None else each for each in tensors]
 
     def _op(self, *inputs: Any) -> list:
+        self._before_update(inputs)
         return self._filled(inputs, _unshared(self._run(self._bind(inputs), inputs), self._flatten(inputs)))
 
     def _fake(self, *inputs: Any) -> list:
@@ -225,11 +246,28 @@ class Operator:
         return tuple(self._by_input(ctx, inputs, gradients))
 
 
-def _register(name: str, declared: list[str], function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    schema = f"({', '.join(declared)}) -> Tensor[]"
-    op = torch.library.custom_op(f"{NAMESPACE}::{name}", function, mutates_args=(), schema=schema)
+def _register(
+    name: str,
+    declared: list[str],
+    function: Callable[..., list],
+    fake: Callable[..., list],
+    updated: Sequence[str] = (),
+    outputs: int = 0,
+) -> Any:
+    """`torch.compile` takes an operator that updates an input only if it returns no list."""
+
+    def unlisted(listing: Callable[..., list]) -> Callable[..., Any]:
+        return lambda *inputs: tuple(found) if len(found := listing(*inputs)) > 1 else next(iter(found), None)
+
+    schema = f"({', '.join(declared)}) -> " + (f"({', '.join(['Tensor'] * outputs)})" if updated else "Tensor[]")
+    function, fake = (unlisted(each) if updated else each for each in (function, fake))
+    op = torch.library.custom_op(f"{NAMESPACE}::{name}", function, mutates_args=tuple(updated), schema=schema)
     op.register_fake(fake)
     return op
+
+
+def _several(returned: Any) -> tuple:
+    return () if returned is None else (returned,) if isinstance(returned, torch.Tensor) else tuple(returned)
 
 
 def _pairs(first: Iterable[Any], second: Iterable[Any]) -> Iterable[tuple[Any, Any]]:
