@@ -18,6 +18,7 @@ from .vendor import refuse
 from .vllm_decoding import (
     fused_recurrent_kda,
     npu_causal_conv1d_custom,
+    npu_lightning_indexer_quant,
     npu_recurrent_gated_delta_rule,
     npu_sparse_attn_sharedkv,
     npu_sparse_attn_sharedkv_metadata,
@@ -36,6 +37,7 @@ __all__ = [
     "npu_hc_post",
     "npu_hc_pre_v2",
     "npu_lightning_indexer",
+    "npu_lightning_indexer_quant",
     "npu_recurrent_gated_delta_rule",
     "npu_sparse_attn_sharedkv",
     "npu_sparse_attn_sharedkv_metadata",
@@ -48,6 +50,7 @@ _LACKING = {
     "compressor": "it keeps a paged state in place. cubeloom.generated.pool_groups pools whole groups",
     "inplace_partial_rotary_mul": "it writes in place. cubeloom.generated.partial_rope returns a new tensor",
     "npu_kv_quant_sparse_flash_attention": "its keys are quantised",
+    "npu_quant_lightning_indexer": "only A5 chips call it. npu_lightning_indexer_quant takes int8",
 }
 
 

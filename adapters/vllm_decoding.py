@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from .. import generated
 from . import paged
 from .refusals import demand, refuse_unknown
-from .vendor import NO_BOUND, no_window, refuse
+from .vendor import NO_BOUND, no_window
 
 
 def _batch_of_one(tensor: Tensor | None) -> Tensor | None:
@@ -155,9 +155,9 @@ def npu_sparse_attn_sharedkv(
     """Returns the output, and the log-sum-exp [..., N, 1]: empty without return_softmax_lse.
 
     seqused_kv counts the original keys. ori_sparse_indices names rows of their pool, and takes the window's place.
+    As the vendor documents for paged keys, cu_seqlens_ori_kv and cu_seqlens_cmp_kv have no effect.
     """
     demand("layout_kv", layout_kv, *paged.PAGED_LAYOUTS, advice="cann.sparse_flash_mla takes keys with no pages")
-    refuse("A paged cache has seqused_kv", cu_seqlens_ori_kv=cu_seqlens_ori_kv, cu_seqlens_cmp_kv=cu_seqlens_cmp_kv)
     queries, lengths = paged.queries_from_starts(q, layout_q, cu_seqlens_q, seqused_q), ("seqused_kv", seqused_kv)
     ori = None if ori_kv is None else paged.cache_of(ori_kv, ("ori_block_table", ori_block_table), lengths)
     cmp = None if cmp_kv is None else paged.cache_of(cmp_kv, ("cmp_block_table", cmp_block_table), lengths)
@@ -215,3 +215,26 @@ def npu_vllm_quant_lightning_indexer(
         **paged.indexer_options(queries, cache._replace(ratio=cmp_ratio)),
     )
     return indices, scores if return_value else scores.new_empty(0)
+
+
+def npu_lightning_indexer_quant(
+    query: Tensor,
+    key: Tensor,
+    weights: Tensor,
+    query_dequant_scale: Tensor,
+    key_dequant_scale: Tensor,
+    *,
+    actual_seq_lengths_query: Tensor | None = None,
+    actual_seq_lengths_key: Tensor | None = None,
+    block_table: Tensor | None = None,
+    query_quant_mode: int = 0,
+    key_quant_mode: int = 0,
+    layout_query: str = "BSND",
+    layout_key: str = "BSND",
+    sparse_count: int = 2048,
+    sparse_mode: int = 3,
+) -> Tensor:
+    """V3.2's form, which returns only the lists."""
+    given = query, key, weights, query_dequant_scale, key_dequant_scale, query_quant_mode, key_quant_mode
+    cache = actual_seq_lengths_query, actual_seq_lengths_key, block_table, None, layout_query, layout_key
+    return npu_vllm_quant_lightning_indexer(*given, *cache, sparse_count, sparse_mode)[0]

@@ -27,7 +27,7 @@ def targets(*quick, modes=MODES):
 
 @contextmanager
 def running_on(target, family, dtype):
-    """Yields the device for tensors."""
+    """Yields the device for tensors. `family` may be a list."""
     if target != "cuda":
         with simulate(backend=target[0], vector_cores=target[1], cores=2):
             yield "cpu"
@@ -35,7 +35,7 @@ def running_on(target, family, dtype):
     if INTERPRETED and dtype == "bf16":
         pytest.skip("Triton's interpreter has no bf16 arithmetic")
     with pytest.MonkeyPatch.context() as patch:
-        yield cuda_place(family, patch)
+        yield [cuda_place(each, patch) for each in (family if isinstance(family, list) else [family])][0]
 
 
 def each_tensor(function, arguments):

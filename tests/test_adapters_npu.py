@@ -14,7 +14,7 @@ from calls import running_on, targets
 from helpers import ROOT
 
 from cubeloom import generated
-from cubeloom.adapters import cann, mindspeed, torch_npu, torchtitan, vllm_ascend
+from cubeloom.adapters import cann, mindspeed, sglang, torch_npu, torchtitan, vllm_ascend
 from cubeloom.codegen.trials.check import TOLERANCE, relative_error
 from cubeloom.generated import indexer, latent_attention
 
@@ -77,7 +77,18 @@ def delta_values():
     return values | dict(x=blank(2, 8, 9), weight=blank(8, 4), silu="silu")
 
 
+def cache_values():
+    """16 new tokens of two sequences, with pools of 5 pages or slots."""
+    values = attention_values("TND") | dict(pool=blank(5, 8, 1, 32), ropes=blank(5, 8, 1, 8), table=integers(2, 3))
+    values |= dict(ik=blank(5, 8, 1, 16), k8=blank(5, 8, 1, 16, dtype=torch.int8), slots=integers(16))
+    values |= dict(q8=blank(16, 2, 16, dtype=torch.int8), w16=blank(16, 2, dtype=torch.float16))
+    values |= dict(key_scales=blank(5, 8, 1, dtype=torch.float16), flags=blank(2, dtype=torch.bool))
+    values |= dict(x=blank(16, 64), weight=blank(4, 64), inputs=blank(5, 6, 64), states=blank(5, 4, 32, 16))
+    return values | dict(g=floats(16, 4), beta=blank(16, 4))
+
+
 SCENES = {
+    "caches": cache_values(),
     "BSND": attention_values("BSND"),
     "TND": attention_values("TND"),
     "streams": stream_values(),
@@ -106,8 +117,14 @@ CONV = "x= weight= bias=None activation=silu seq_idx=None -> x"
 GDN = "q q v g= beta= initial_state=None output_final_state=False use_qk_l2norm_in_kernel=True chunk_size=64"
 NPU_GDN = "packed_q packed_q packed_v beta=packed_beta initial_state=v_first actual_seq_lengths=lengths scale=0.25"
 NPU_GDN += " g=packed_g -> packed_v v_first"
-PAGED = "actual_seq_lengths_query=each block_table=lists layout_query=layout sparse_mode="
-PAGED_SELECT = f"query=iq key=ik weights=w {PAGED} actual_seq_lengths_key=each layout_key='PA_BSND' sparse_count="
+PAGED = "actual_seq_lengths_query=each block_table=table layout_query=layout sparse_mode="
+PAGED_SELECT = f"{PAGED} actual_seq_lengths_key=each layout_key='PA_BSND' sparse_count="
+QUANTISED = "query=q8 key=k8 query_dequant_scale=w16 key_dequant_scale=key_scales query_quant_mode=0 key_quant_mode=0"
+CACHED = "x x weight conv_state=inputs bias_opt=None query_start_loc_opt=cu activation_mode=1 pad_slot_id=-1"
+POOLED = "query=iq key=iq value=q g= beta= state=states scale= actual_seq_lengths=cu ssm_state_indices=slots"
+SHARED = "q ori_kv=pool ori_block_table=table cu_seqlens_q= seqused_kv=each sinks= metadata= softmax_scale="
+SHARED += " cu_seqlens_ori_kv= ori_mask_mode= ori_win_left= ori_win_right= layout_q= layout_kv='PA_ND'"
+COMPRESSED = "cmp_kv=pool cmp_block_table=table cmp_mask_mode= cu_seqlens_cmp_kv="
 
 
 def attend(lengths):
@@ -295,27 +312,46 @@ SITES = {
         ops/gdn.py | 538 | vllm_ascend.chunk_gated_delta_rule | delta
             | q= k=q v= g= beta= initial_state=state output_final_state=True cu_seqlens=cu prebuilt_meta=heads
             | head_first=False use_qk_l2norm_in_kernel=True -> v state
+        device/device_op.py | 496 509 1695 1708 | torch_npu.npu_lightning_indexer | caches
+            | query=iq key=ik weights=w {PAGED_SELECT} -> lists empty16
+        device/device_op.py | 567 | torch_npu.npu_sparse_flash_attention | caches
+            | query=q key=pool value=pool sparse_indices= scale_value= sparse_block_size= {PAGED} query_rope=
+            | actual_seq_lengths_kv=each key_rope=ropes layout_kv='PA_BSND' attention_mode= return_softmax_lse=False
+            | -> q empty32 empty32
+        device/device_op.py | 479 | vllm_ascend.npu_lightning_indexer_quant | caches
+            | {QUANTISED} weights=w {PAGED_SELECT} -> lists
+        attention/context_parallel/dsa_cp.py | 1889 | vllm_ascend.npu_vllm_quant_lightning_indexer | caches
+            | {QUANTISED} weights=w16 {PAGED_SELECT} metadata= pre_tokens=far next_tokens=far cmp_ratio=
+            | return_value=False -> lists empty32
+        models/deepseek_v4/indexer.py | 192 | vllm_ascend.npu_vllm_quant_lightning_indexer | caches
+            | {QUANTISED} weights=w16 {PAGED_SELECT} metadata= pre_tokens=far next_tokens=far cmp_ratio=
+            | return_value=False -> lists empty32
+        attention/dsa_v1.py | 1592 | vllm_ascend.npu_sparse_attn_sharedkv | caches
+            | {SHARED} cmp_ratio=1 ori_sparse_indices=lists -> q empty32
+        attention/context_parallel/dsa_cp.py | 1705 | vllm_ascend.npu_sparse_attn_sharedkv | caches
+            | {SHARED} cmp_ratio=1 -> q empty32
+        attention/context_parallel/dsa_cp.py | 1719 | vllm_ascend.npu_sparse_attn_sharedkv | caches
+            | {SHARED} {COMPRESSED} cmp_ratio=4 cmp_sparse_indices= -> q empty32
+        attention/context_parallel/dsa_cp.py | 1737 | vllm_ascend.npu_sparse_attn_sharedkv | caches
+            | {SHARED} {COMPRESSED} cmp_ratio=128 -> q empty32
+        ops/gdn.py | 312 | vllm_ascend.npu_causal_conv1d_custom | caches
+            | {CACHED} cache_indices_opt=table initial_state_mode_opt=None num_accepted_tokens_opt=each run_mode=1 -> x
+        ops/gdn.py | 359 382 | vllm_ascend.npu_causal_conv1d_custom | caches
+            | {CACHED} cache_indices_opt=each initial_state_mode_opt=flags num_accepted_tokens_opt=None run_mode=0 -> x
+        ops/gdn.py | 403 | vllm_ascend.npu_causal_conv1d_custom | caches
+            | {CACHED} cache_indices_opt=each initial_state_mode_opt=None num_accepted_tokens_opt=None run_mode=1 -> x
+        ops/gdn.py | 457 | vllm_ascend.npu_recurrent_gated_delta_rule | caches | {POOLED} num_accepted_tokens=each -> q
+        ops/gdn.py | 481 565 | vllm_ascend.npu_recurrent_gated_delta_rule | caches | {POOLED} -> q
     """,
 }
 
-# The rest of vllm-ascend's, whose calls are paged, in place or quantised.
-PAGED_SITES = f"""
-    device/device_op.py | 496 509 1695 1708 | torch_npu.npu_lightning_indexer | TND | {PAGED_SELECT} ->
-    device/device_op.py | 567 | torch_npu.npu_sparse_flash_attention | TND
-        | query=q key=kv value=kv sparse_indices= scale_value= sparse_block_size= {PAGED} actual_seq_lengths_kv=each
-        | {ROPES} layout_kv='PA_BSND' attention_mode= return_softmax_lse= ->
-"""
+# The rest of vllm-ascend's.
 ABSENT_SITES = {
     "compressor": "dsa_cp.py:1651 dsa_cp.py:1802 compressor.py:212",
     "inplace_partial_rotary_mul": "dsa_cp.py:1595 dsa_cp.py:1609 dsa_cp.py:1760 dsa_cp.py:1874 dsa_v1.py:1227"
     " dsa_v1.py:1277 dsa_v1.py:1301 dsa_v1.py:1378 dsa_v1.py:1405 indexer.py:488 indexer.py:599",
-    "npu_causal_conv1d_custom": "gdn.py:312 gdn.py:359 gdn.py:382 gdn.py:403",
     "npu_kv_quant_sparse_flash_attention": "device_op.py:609 device_op.py:1012",
-    "npu_lightning_indexer_quant": "device_op.py:479",
     "npu_quant_lightning_indexer": "device_op.py:1678",
-    "npu_recurrent_gated_delta_rule": "gdn.py:457 gdn.py:481 gdn.py:565",
-    "npu_sparse_attn_sharedkv": "dsa_v1.py:1592 dsa_cp.py:1705 dsa_cp.py:1719 dsa_cp.py:1737",
-    "npu_vllm_quant_lightning_indexer": "dsa_cp.py:1889 indexer.py:192",
 }
 
 
@@ -350,13 +386,6 @@ def test_a_call_site_binds_and_gets_its_results(function, scenes, call):
         assert outline(eval(function)(*args, **kwargs)) == outline(results)
 
 
-@pytest.mark.parametrize("function, scenes, call", list(rows_of(PAGED_SITES)))
-def test_a_paged_call_site_is_refused(function, scenes, call):
-    args, kwargs, _ = read_call(call, scenes[0])
-    with pytest.raises(NotImplementedError, match="^block_table: .*Paged"):
-        eval(function)(*args, **kwargs)
-
-
 @pytest.mark.parametrize("name", ABSENT_SITES)
 def test_an_absent_operator_says_why(name):
     with pytest.raises(AttributeError, match=f"^{name}: is not offered, since"):
@@ -365,7 +394,7 @@ def test_an_absent_operator_says_why(name):
 
 def test_the_page_has_these_counts():
     bound = Counter({stack: len(list(rows_of(table))) for stack, table in SITES.items()})
-    refused = len(list(rows_of(PAGED_SITES))) + len(" ".join(ABSENT_SITES.values()).split())
+    refused = len(" ".join(ABSENT_SITES.values()).split())
     total = bound + Counter({"vllm-ascend": refused})
     sections = dict(re.findall(r"^## (\S+)\n(.*?)(?=^## |\Z)", (ROOT / "docs/adopting.md").read_text(), re.S | re.M))
     assert [stack for stack in SITES if f"{bound[stack]} of {total[stack]} call sites" not in sections[stack]] == []
@@ -389,7 +418,7 @@ CANN_SELECTION = "cann.lightning_indexer", "iq ik w topk"
 TITAN_LOSS = "torchtitan.npu_sparse_lightning_indexer_grad_kl_loss", f"q cmp iq icmp w lists {'None ' * 6} layout 3"
 REFUSED = [
     *((*ATTENTION, "BSND", word) for word in ("sinks=", "sparse_block_size=2", "attention_mode=1", "sparse_mode=4")),
-    *((*ATTENTION, "BSND", word) for word in ("layout_kv='PA_BSND'", "layout_kv='TND'", "pre_tokens=8")),
+    *((*ATTENTION, "BSND", word) for word in ("block_table=lists", "layout_kv='TND'", "pre_tokens=8")),
     (*ATTENTION, "BSND", "sparse_mode=0 next_tokens=0"),
     (ATTENTION[0], "q kv v lists scale", "BSND", "query_rope= key_rope=None"),
     (*ATTENTION, "TND", "layout_query= layout_kv= actual_seq_lengths_query=each actual_seq_lengths_kv=None"),
@@ -398,7 +427,9 @@ REFUSED = [
     (*SELECTION, "TND", "layout_query= layout_key= actual_seq_lengths_query=None"),
     *((*LOSS, "BSND", word) for word in ("actual_seq_qlen=totals", "sinks=", "pre_tokens=4", "sparse_mode=0")),
     *((*MLA, "BSND", word) for word in ("cmp_block_table=lists", "ori_sparse_indices=lists", "cmp_topk_length=each")),
-    *((*MLA, "BSND", word) for word in ("layout_kv='PA_BBND'", "topk_value_mode=0", "cu_seqlens_q=each")),
+    *((*MLA, "BSND", word) for word in ("topk_value_mode=0", "cu_seqlens_q=each")),
+    (*MLA, "BSND", "layout_kv='PA_BBND' ori_block_table=None"),
+    (*ATTENTION, "BSND", "layout_kv='PA_BSND' return_softmax_lse="),
     (*MLA, "TND", "layout_q= layout_kv= seqused_q=each"),
     *((*CANN_SELECTION, "BSND", word) for word in ("block_table=lists", "output_idx_offset=each", "mask_mode=4")),
     (*CANN_SELECTION, "BSND", "cu_seqlens_k=each"),
@@ -411,7 +442,7 @@ REFUSED = [
     ("mindspeed.rmsnorm_fn", "flat weight None", "streams", "z=x"),
     *(("mindspeed.causal_conv1d_fn", "x weight", "delta", word) for word in ("seq_idx=cu", "final_states_out=x")),
     ("vllm_ascend.chunk_gated_delta_rule", "q q v g beta", "delta", "core_attn_out=v"),
-    ("vllm_ascend.fused_gdn_gating_npu", "heads packed_beta packed_beta heads", "delta", "beta=2.0"),
+    ("sglang.fused_gdn_gating_npu", "heads packed_beta packed_beta heads", "delta", "beta=2.0"),
 ]
 
 
@@ -789,7 +820,7 @@ def test_the_convolution_with_channels_first(references):
 def test_the_gates(references):
     A_log, a, b, dt_bias = draw(3), draw(5, 3), draw(5, 3), draw(3)
     expected = -A_log.exp() * F.softplus(a + dt_bias)[None], b.sigmoid()[None]
-    assert_same(vllm_ascend.fused_gdn_gating_npu(A_log, a, b, dt_bias), expected)
+    assert_same(sglang.fused_gdn_gating_npu(A_log, a, b, dt_bias), expected)
 
 
 def test_the_delta_rules(references):

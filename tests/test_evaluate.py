@@ -12,7 +12,7 @@ from helpers import ROOT, replaced, write_family
 import cubeloom
 from cubeloom.codegen.errors import CubeloomError
 from cubeloom.codegen.project import read_source
-from cubeloom.codegen.trials.cases import Case, forward_backward, small_case
+from cubeloom.codegen.trials.cases import Case, forward_backward, small_case, with_own_states
 from cubeloom.codegen.trials.check import relative_error, widened
 from cubeloom.codegen.trials.probes import draw, plain_probes, uneven_probes
 from cubeloom.codegen.trials.subject import Subject, import_path
@@ -51,8 +51,13 @@ def test_agrees_with_the_reference(family, name, target, seed):
     for probe in [*plain_probes(operator, case), *(uneven_probes(subject, operator, case) if packs else ())]:
         inputs, cotangents = draw(subject, operator, case, probe, "cpu")
         inputs = {key: widened(value) for key, value in inputs.items()}
+        states = [each.name for each in operator.updated if inputs[each.name].is_floating_point()]
+        inputs |= {key: inputs[key].double() for key in states}
         evaluated = getattr(spec_of(family, target, probe.cores or 1), name)
-        actual, expected = (forward_backward(operator, each, inputs, cotangents) for each in (evaluated, reference))
+        actual, expected = (
+            forward_backward(operator, each, with_own_states(operator, inputs), cotangents)
+            for each in (evaluated, reference)
+        )
         assert actual.keys() == expected.keys()
         for key in actual:
             assert relative_error(actual[key], expected[key]) < 1e-9, f"{key} with {probe}"

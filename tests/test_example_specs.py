@@ -57,10 +57,10 @@ def generated(tmp_path_factory):
 @pytest.mark.parametrize("name, shape, target, dtype", list(runs()))
 def test_against_the_reference(generated, name, shape, target, dtype):
     subject = generated(name)
-    (operator,) = subject.family.operators
-    probes = all_probes(subject, operator, case := Case(shape, {"io": dtype}))
+    case = Case(subject.family.typical() | shape, {"io": dtype})
     with running_on(target, subject.module(name), dtype) as device:
-        assert not check(subject, operator, case, device, probes=probes).failures
+        for operator in subject.family.operators:
+            assert not check(subject, operator, case, device, probes=all_probes(subject, operator, case)).failures
 
 
 @pytest.mark.toolchain

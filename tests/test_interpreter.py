@@ -33,6 +33,10 @@ OTHERS = [
     "properties",
     "example_specs",
     "decoding",
+    "operators",
+    "indexing",
+    "states",
+    "paged",
 ]
 CHOSEN = " or ".join(f"test_{file}.py and ({cases})" for file, cases in QUICK.items())
 

@@ -30,13 +30,28 @@ OPERATORS = {
     "latent_attention": (["latent_sparse_attention", "latent_sparse_attention_grad"], None),
     "short_conv": (["causal_short_conv", "last_inputs"], None),
     "kda": (["chunk_kda", "chunk_kda_states"], KDA),
+    "recurrent": (
+        [f"{name}{order}" for name in ("recurrent_delta_rule", "delta_rule_update") for order in ("", "_v_first")]
+        + ["read_states", "write_states"],
+        None,
+    ),
+    "conv_cache": (["conv_update", "conv_update_rows"], None),
+    "paging": (["paged_rows"], None),
+    "int8_indexer": (["int8_lightning_indexer"], None),
+    "sparse_mla": (["listed_sparse_mla"], None),
 }
-SLOW = ("kda", "latent_attention", "mhc_head", "short_conv")
+SLOW = ("kda", "latent_attention", "mhc_head", "short_conv", "recurrent", "conv_cache", "int8_indexer", "sparse_mla")
+
+
+def shipped_types(family):
+    return ("bf16", "f16") if family == "sparse_mla" else ("bf16", "f16", "f32")
 
 
 def runs():
     for family, (names, _) in OPERATORS.items():
         for name, (target, dtype) in ((name, way) for way in WAYS for name in names):
+            if dtype not in shipped_types(family):
+                continue
             marks = [pytest.mark.cuda_kernels if target == "cuda" else pytest.mark.toolchain]
             marks += [pytest.mark.matrix] * (family in SLOW or target not in (QUICK, "cuda"))
             place = target if target == "cuda" else target[0]

@@ -28,7 +28,7 @@ from cubeloom.simulator import OnChipOverflow, simulate
 
 QUICK = ("1.2.0", 2)
 FORMULAS = ROOT / "tests/specs/formulas"
-EXAMPLES = sorted(path.parent for path in ROOT.glob("examples/specs/*/spec.py"))
+EXAMPLES = sorted(path.parent for path in ROOT.glob("examples/specs/*/spec.py") if "@kernel" not in path.read_text())
 AXES = """
 row = axis("rows", dynamic=True, at_most=65536, typical=2048)
 dim = axis("width", at_most=256, typical=64)

@@ -91,7 +91,7 @@ def test_16_bits_are_as_close_as_without_the_swap(calls, name):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("cache", ["dynamic", *long("static")])
-def test_only_the_prompt_of_a_generation_is_ours(all_in_f32, name, cache):
+def test_each_token_of_a_generation_is_ours(all_in_f32, name, cache):
     model, batch = small(name).eval(), padded_batch(gaps=False)
     options = {"do_sample": False, "return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
     options |= batch | {"cache_implementation": cache}
@@ -100,7 +100,8 @@ def test_only_the_prompt_of_a_generation_is_ours(all_in_f32, name, cache):
         model.generate(**options, max_new_tokens=1)
     with use_in_transformers(model) as swap:
         actual = model.generate(**options, max_new_tokens=4)
-    assert swap.calls and swap.calls == prompt.calls and (cache == "static" or set(swap.calls) == MODELS[name][2])
+    steps = swap.calls - prompt.calls
+    assert steps and (cache == "static" or set(steps) >= MODELS[name][2] - {"compressor"})
     assert_close(torch.stack(actual.logits), torch.stack(expected.logits))
 
 

@@ -92,6 +92,7 @@ OPERATORS = {
     "mhc_head": ("mhc_head", "mhc_head"),
     "swiglu": ("swiglu", "clamped_swiglu"),
 }
+STEPS = {"gdn": ("recurrent", "recurrent_delta_rule"), "convolution": ("conv_cache", "conv_update")}
 
 
 def small(name="qwen3_5", **options):
@@ -164,7 +165,7 @@ def watch_operators(monkeypatch, references):
     calls = []
 
     def call(part, function, *args, **options):
-        calls.append((part, options))
+        calls.append(("kda" if "gk" in options else part, options))
         return function(*args, **options)
 
     def stand_in(reference, first, *args, **options):
@@ -175,7 +176,7 @@ def watch_operators(monkeypatch, references):
         others = [None if each is None else each.float() for each in others]
         return (out.contiguous(), *others) if isinstance(results, tuple) else out.contiguous()
 
-    for part, (family, *names) in OPERATORS.items():
+    for part, (family, *names) in [*OPERATORS.items(), *STEPS.items()]:
         for name in names:
             function = getattr(generated, name)
             if references:
