@@ -74,10 +74,10 @@ def append_rows_cuda(channels: int, cache_length: int, itemsize: int, shared_byt
 
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    convolve_ascend: {},
-    convolve_rows_ascend: {},
-    append_ascend: {},
-    append_rows_ascend: {},
+    convolve_ascend: {(8192, 4, 4): (4, 1024, 1)},
+    convolve_rows_ascend: {(8192, 4, 4): (4, 4096, 1)},
+    append_ascend: {(8192, 4): (16, 256)},
+    append_rows_ascend: {(8192, 4): (4, 1648)},
     convolve_cuda: {},
     append_cuda: {},
     convolve_rows_cuda: {},

@@ -55,14 +55,14 @@ def count_visible_cuda(itemsize: int, shared_bytes: int) -> dict[str, int]:
 
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    score_ascend: {},
+    score_ascend: {(64, 128, 1): (128, 64, 16, 512, 8, 128, 256, 1, 32, 1, 256)},
     score_cuda: {},
-    count_visible_ascend: {},
+    count_visible_ascend: {(): ()},
     count_visible_cuda: {},
 }
 # The same for pipelines that have one vector core.
 FOR_ONE_CORE = {
-    score_ascend: {},
+    score_ascend: {(64, 128, 1): (128, 64, 16, 512, 8, 128, 512, 1, 32, 1, 256)},
 }
 
 

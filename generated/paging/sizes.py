@@ -22,7 +22,7 @@ def find_rows_cuda(itemsize: int, shared_bytes: int) -> dict[str, int]:
 
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    find_rows_ascend: {},
+    find_rows_ascend: {(): (384,)},
     find_rows_cuda: {},
 }
 # The same for pipelines that have one vector core.

@@ -100,17 +100,17 @@ def write_cuda(key_dim: int, value_dim: int, itemsize: int, shared_bytes: int) -
 
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    run_ascend: {},
-    advance_ascend: {},
-    run_v_first_ascend: {},
-    advance_v_first_ascend: {},
+    run_ascend: {(128, 128): (128, 64)},
+    advance_ascend: {(128, 128): (128, 64)},
+    run_v_first_ascend: {(128, 128): (128, 64)},
+    advance_v_first_ascend: {(128, 128): (128, 32)},
     run_cuda: {},
     advance_cuda: {},
     run_v_first_cuda: {},
     advance_v_first_cuda: {},
-    read_ascend: {},
+    read_ascend: {(128, 128): (128, 64)},
     read_cuda: {},
-    write_ascend: {},
+    write_ascend: {(128, 128): (128, 64)},
     write_cuda: {},
 }
 # The same for pipelines that have one vector core.
