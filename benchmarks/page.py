@@ -64,7 +64,7 @@ def lines() -> Iterator[Line]:
     gpu, ascend = stored("cuda"), stored("ascend")
     for entry in SUITE:
         for name, passes in PASSES.items():
-            if times := gpu[entry.key].get("_".join(passes)):
+            if times := gpu.get(entry.key, {}).get("_".join(passes)):
                 yield Line(entry, name, _measured(gpu[entry.key], times), _modelled(ascend[entry.key], passes))
 
 
@@ -113,6 +113,15 @@ def _plain_maths() -> Iterator[list[str]]:
         yield cells
 
 
+def _beside_floor(table: str) -> Iterator[list[str]]:
+    ascend = stored("ascend")
+    for entry, (name, passes) in product((each for each in SUITE if each.table == table), PASSES.items()):
+        if passes[-1] in ascend[entry.key]:
+            ours, floor = (1000 * _modelled(ascend[entry.key], passes)[each] for each in ("ours", "floor"))
+            labels = [entry.title, entry.label] if name == "F" else ["", ""]
+            yield [*labels, name, f"{ours:.0f}", f"{floor:.1f}", f"{ours / floor:.2f}"]
+
+
 def page() -> str:
     """With its tables made again."""
     worst = json.loads((FOLDER / "results.timings.json").read_text())["summary"]["held out"]["worst_factor"]
@@ -139,9 +148,8 @@ def page() -> str:
         "ratio",
     )
     text = _with_table(text, headings, _plain_maths())
-    ordered = json.loads((FOLDER / "results.ordered.json").read_text())["ms"]
-    rows = ((f"`{name}`", _ms(usual), _ms(ms), f"{ms / usual:.2f}") for name, (usual, ms) in ordered.items())
-    text = _with_table(text, ("Backward of", "As it is", "Reproducible", "Ratio"), rows)
+    for table in ("Small operator", "Step"):
+        text = _with_table(text, (table, "Shape", "Pass", "Modelled, us", "Floor, us", "Ratio"), _beside_floor(table))
     text = _with_table(text, ("Forward call", "A new shape, us", "Repeated, us", "Over `torch.add`"), calls)
     return _with_table(
         text, ("Forward of", "Chip", "Ours, modelled", "At the model's worst error", "Theirs, measured"), beside

@@ -25,6 +25,7 @@ class Entry(NamedTuple):
     operator: str
     shape: dict[str, int]  # what differs from the spec's typical sizes
     charted: bool = False
+    table: str = ""  # the first heading of another table that shows it
 
     @property
     def key(self) -> str:
@@ -84,12 +85,24 @@ SUITE = [
     Entry("AttnRes", "L32 T4096 D7168", "fused_attnres", {"sources": 32, "tokens": 4096, "width": 7168}, True),
     Entry("mHC pre", "T8192 C4096", "npu_mhc_pre_sinkhorn", {}, True),
     Entry("mHC post", "T8192 C4096", "npu_mhc_post", {}, True),
-    Entry("mHC head", "T8192 C4096", "mhc_head", {}),
-    Entry("Compressor", "T16384 D512, ratio 128", "pool_groups", {}),
-    Entry("Compressor", "T16384 D512, ratio 4", "pool_overlapping_groups", {}),
-    Entry("Gated RMS norm", "T8192 H32 D128", "gated_rms_norm", {}),
-    Entry("Clamped SwiGLU", "T8192 D2048", "clamped_swiglu", {}),
-    Entry("Partial RoPE", "T4096 H64 D512", "partial_rope", {}),
+    Entry("mHC head", "T8192 C4096", "mhc_head", {}, table="Small operator"),
+    Entry("Compressor", "T16384 D512, ratio 128", "pool_groups", {}, table="Small operator"),
+    Entry("Compressor", "T16384 D512, ratio 4", "pool_overlapping_groups", {}, table="Small operator"),
+    Entry("Gated RMS norm", "T8192 H32 D128", "gated_rms_norm", {}, table="Small operator"),
+    Entry("Clamped SwiGLU", "T8192 D2048", "clamped_swiglu", {}, table="Small operator"),
+    Entry("Partial RoPE", "T4096 H64 D512", "partial_rope", {}, table="Small operator"),
+    *(
+        Entry(title, f"B{batch} H32 D128", operator, {"batch_size": batch, "slots": batch} | heads, table="Step")
+        for title, operator, heads in (
+            ("GDN's step", "delta_rule_update", {}),
+            ("KDA's step", "delta_rule_update_v_first", {"heads": 32, "group_size": 1}),
+        )
+        for batch in (1, 16, 256)
+    ),
+    Entry("The convolution's update", "B256 D8192 W4, by rows", "conv_update_rows", {}, table="Step"),
+    Entry("The convolution's update", "the same, by channels", "conv_update", {}, table="Step"),
+    Entry("Rows of pages", "B16 K2048", "paged_rows", {}, table="Step"),
+    Entry("The int8 indexer", "B16 N8192 K2048", "int8_lightning_indexer", {}, table="Step"),
 ]
 
 

@@ -15,19 +15,21 @@ class Patch:
 
     def __init__(self, replacements: Sequence[Replacement]) -> None:
         self.replacements = replacements
-        self.holders: dict[object, Any] = {}  # what each asks for, the latest last
+        self.holders: dict[int, Any] = {}  # what each asks for, the latest last
+        self._holds = 0  # numbers are keys that the compiler of every torch can trace
         self._undo: list[Callable[[], None]] = []
         self._lock = RLock()  # the garbage collector may let go in the middle of a `hold`
 
     def hold(self, setting: Any = None) -> Callable[[], None]:
         """Returns the function that lets go."""
         with self._lock:
-            self.holders[key := object()] = setting
+            self._holds = key = self._holds + 1
+            self.holders[key] = setting
             if not self._undo:
                 self._undo = [self._replace(*each) for each in self.replacements]
         return partial(self._release, key)
 
-    def _release(self, key: object) -> None:
+    def _release(self, key: int) -> None:
         with self._lock:
             self.holders.pop(key, None)
             while self._undo and not self.holders:

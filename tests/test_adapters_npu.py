@@ -396,7 +396,9 @@ def test_the_page_has_these_counts():
     bound = Counter({stack: len(list(rows_of(table))) for stack, table in SITES.items()})
     refused = len(" ".join(ABSENT_SITES.values()).split())
     total = bound + Counter({"vllm-ascend": refused})
-    sections = dict(re.findall(r"^## (\S+)\n(.*?)(?=^## |\Z)", (ROOT / "docs/adopting.md").read_text(), re.S | re.M))
+    sections = dict(
+        re.findall(r"^## (\S+)[^\n]*\n(.*?)(?=^## |\Z)", (ROOT / "docs/adopting.md").read_text(), re.S | re.M)
+    )
     assert [stack for stack in SITES if f"{bound[stack]} of {total[stack]} call sites" not in sections[stack]] == []
 
 

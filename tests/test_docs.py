@@ -32,3 +32,9 @@ def test_the_simulator_reports_a_run():
 def test_the_whole_spec(tmp_path):
     x = torch.randn(3, 50)
     torch.testing.assert_close(build(tmp_path, first_block("docs/spec.md"), "rows").package.softmax(x), x.softmax(1))
+
+
+@pytest.mark.matrix
+def test_a_layer_decodes():
+    exec(first_block("docs/decoding.md"), names := {})
+    assert names["cache"].states.flatten(1).any(1).nonzero().tolist() == [[2]]

@@ -11,7 +11,7 @@ from calls import assert_close, running_on, targets
 from helpers import ROOT, build, write_family
 
 import cubeloom
-from cubeloom.codegen.trials.cases import Case, forward_backward, make_cotangents, operator_inputs
+from cubeloom.codegen.trials.cases import Case, forward_backward, make_cotangents, operator_inputs, with_own_states
 from cubeloom.codegen.trials.check import widened
 
 SIZES = {"rows": 21, "columns": 40, "keys": 70, "slots": 9, "width": 24, "layers": 11, "half_width": 12}
@@ -40,6 +40,13 @@ def best_keys(q, k, visible, count):
 def rotate(x):
     angle = torch.arange(len(x))[:, None] * 10000 ** (-torch.arange(12).double() / 12)
     return x * angle.cos().repeat(1, 2) + x.roll(12, 1) * torch.cat([-angle.sin(), angle.sin()], 1)
+
+
+def accumulate(x, slots, totals):
+    own = named(totals, slots)
+    y = own @ totals.double() + x
+    totals += own.T @ x
+    return y
 
 
 # What each means, by page. Kernels are run by an operator of their name after `run_`.
@@ -80,12 +87,18 @@ MEANINGS = {
         "run_add_keys": lambda k, w: k.sum(1) * w[:, None],
         "best_keys": best_keys,
     },
+    "state": {
+        "accumulate": accumulate,
+        "run_invert": lambda slots, count: (named(torch.empty(count, 1), slots).T @ torch.arange(1.0, 22).double()) - 1,
+        "run_quantised_product": lambda x, w: (x * 32).round().clamp(-128, 127) @ w.double().T / 32,
+        "run_choose": lambda logits: (logits.argmax(1), logits.topk(4).values.softmax(1)),
+    },
     "recipes": {
         "run_add_up": lambda x: x.sum(1),
         "run_recent_peak": lambda x: F.pad(x, (0, 0, 19, 0), value=-torch.inf).unfold(1, 20, 1).amax(3),
     },
 }
-SIZE_ARGUMENTS = {"every_other": ["slots: size[slot]"]}
+SIZE_ARGUMENTS = {"every_other": ["slots: size[slot]"], "invert": ["count: size[slot]"]}
 
 
 def blocks(page):
@@ -132,7 +145,9 @@ def test_each_example_means_what_its_page_says(built, page):
             for name, each in inputs.items()
         }
         pair = getattr(cubeloom.evaluate(subject.source.folder), operator.name), MEANINGS[page][operator.name]
-        actual, expected = (forward_backward(operator, each, wide, cotangents) for each in pair)
+        actual, expected = (
+            forward_backward(operator, each, with_own_states(operator, wide), cotangents) for each in pair
+        )
         torch.testing.assert_close(actual, expected, check_dtype=False, rtol=1e-6, atol=1e-6, msg=operator.name)
 
 
@@ -141,9 +156,9 @@ def test_each_example_means_what_its_page_says(built, page):
 def test_each_example_compiled(built, page, target):
     subject = built(page)
     with running_on(target, subject.module("page"), "f32") as device:
-        for operator, *call in calls(subject.family, device):
+        for operator, inputs, seeds in calls(subject.family, device):
             pair = subject.operator(operator), getattr(cubeloom.evaluate(subject.source.folder), operator.name)
-            assert_close(*(forward_backward(operator, each, *call) for each in pair))
+            assert_close(*(forward_backward(operator, each, with_own_states(operator, inputs), seeds) for each in pair))
 
 
 def test_the_api_example(tmp_path):

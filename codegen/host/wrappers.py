@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..graph import F32, I32, Family, Operator, Param, Role, calls_in, ops
+from ..graph import F32, I8, I32, Family, Operator, Param, Role, calls_in, ops
 from ..graph.terms import Guard, Term, assuming, joined, opposite
 from .bodies import Body, body
 from .declarations import Declaration, declarations
@@ -82,10 +82,11 @@ def wrapper(family: Family, operator: Operator) -> Wrapper:
 
 
 def _conversions(family: Family, operator: Operator) -> dict[str, list[str]]:
-    """Autocast is for products. An operator that has none is left in f32, if it can be."""
+    """Autocast is for products of floats. An operator that has none is left in f32, if it can be."""
     values = (value for steps in operator.forward.values() for call in calls_in(steps) for value in call.kernel.values)
     working = family.working_type
-    casts = working.is_variable and ("f32" not in working.choices or any(value.op is ops.DOT for value in values))
+    multiplies = any(value.op is ops.DOT and value.args[0].dtype != I8 for value in values)
+    casts = working.is_variable and ("f32" not in working.choices or multiplies)
     wanted = {"autocast": working if casts else None, "widened": F32, "narrowed": I32}
     tensors = [param for param in operator.params if param.role is Role.INPUT and not param.in_place]
     return {

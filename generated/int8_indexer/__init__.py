@@ -44,7 +44,6 @@ def int8_lightning_indexer(query: torch.Tensor, key: torch.Tensor, weights: torc
     cu_seq_lens_k = _conversions.from_list("cu_seq_lens_k", cu_seq_lens_k, query)
     seqused_q = _conversions.from_list("seqused_q", seqused_q, query)
     cmp_residual_k = _conversions.from_list("cmp_residual_k", cmp_residual_k, query)
-    query_scale, key_scale = _conversions.autocast((query_scale, key_scale))
     seqused_q, cmp_residual_k = _conversions.narrowed((seqused_q, cmp_residual_k))
     layout = _checks.is_packed("layout", layout, ("BSND", "TND"))
     problem = _int8_lightning_indexer.bind(layout, block_table, query, key, weights, query_scale, key_scale,

@@ -872,7 +872,7 @@ def read(pool_ptr, slots_ptr, found_ptr, heads, group_size, slots, pool_slot_str
     slot_live = (tl.cast(slots_2, tl.int64) >= 0) & (tl.cast(slots_2, tl.int64) < slots)
     slot_at = tl.cast(tl.where(slot_live, tl.cast(slots_2, tl.int64), 0), tl.int64)
     pool_base = pool_ptr + vhead * KEY_DIM * VALUE_DIM
-    # form (spec.py:181)
+    # form (spec.py:182)
     pool = tl.load(pool_base + slot_at * pool_slot_stride + dim[:, None] * VALUE_DIM + vdim[None, :],
                    mask=tl.where(slot_live, dim_ok[:, None] & vdim_ok[None, :], False), other=0.0)
     found_base = found_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
@@ -903,6 +903,6 @@ def write(new_ptr, slots_ptr, pool_ptr, heads, group_size, slots, new_sequence_s
     slot_live = (tl.cast(slots_2, tl.int64) >= 0) & (tl.cast(slots_2, tl.int64) < slots)
     slot_at = tl.cast(tl.where(slot_live, tl.cast(slots_2, tl.int64), 0), tl.int64)
     pool_base = pool_ptr + vhead * KEY_DIM * VALUE_DIM
-    # form (spec.py:186)
+    # form (spec.py:187)
     tl.store(pool_base + slot_at * pool_slot_stride + dim[:, None] * VALUE_DIM + vdim[None, :], new.to(KEPT),
              mask=tl.where(slot_live, dim_ok[:, None] & vdim_ok[None, :], False))

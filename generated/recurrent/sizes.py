@@ -103,7 +103,7 @@ TUNED = {
     run_ascend: {(128, 128): (128, 64)},
     advance_ascend: {(128, 128): (128, 64)},
     run_v_first_ascend: {(128, 128): (128, 64)},
-    advance_v_first_ascend: {(128, 128): (128, 32)},
+    advance_v_first_ascend: {(128, 128): (128, 64)},
     run_cuda: {},
     advance_cuda: {},
     run_v_first_cuda: {},

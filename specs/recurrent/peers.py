@@ -11,10 +11,11 @@ def fla_recurrent(
 ) -> Any:
     """In place of a pool's update, it reads the first states and returns new ones, which moves as many bytes."""
     from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
+    from fla.ops.kda import fused_recurrent_kda
 
-    o, end = fused_recurrent_gated_delta_rule(
+    o, end = (fused_recurrent_kda if "gk" in call else fused_recurrent_gated_delta_rule)(
         *(q, k, v),
-        g=call["g"],
+        g=call.get("gk", call.get("g")),
         beta=call["beta"],
         initial_state=call["initial_state"] if states is None else states[: len(q)],
         output_final_state=True,

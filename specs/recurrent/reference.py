@@ -134,10 +134,10 @@ def write_states(states: Tensor, slots: Tensor, new: Tensor) -> None:
             states[n] = state
 
 
-def _like_decoding(call: Arguments, everything: bool, by_token: bool = False) -> Arguments:
-    """The usual call is Qwen3.5's. With everything, there are three draft tokens, of which some were accepted."""
-    usual = {"q", "k", "v", "g", "beta", "initial_state", "states", "slots"}
-    call = call | {"g": -functional.softplus(call["g"]), "beta": call["beta"].sigmoid()}
+def _like_decoding(call: Arguments, everything: bool, gate: str = "g", by_token: bool = False) -> Arguments:
+    """The usual call is GDN's, or with the gate gk KDA's. With everything, some draft tokens were accepted."""
+    usual = {"q", "k", "v", gate, "beta", "initial_state", "states", "slots"}
+    call = call | {gate: -functional.softplus(call[gate]), "beta": call["beta"].sigmoid()}
     if "states" in call and not everything:
         call["slots"] = torch.randperm(max(len(call["q"]), len(call["states"])))[: len(call["q"])].to(call["slots"])
     if not everything:
@@ -157,8 +157,8 @@ def _saturated(call: Arguments) -> Arguments:
 CASES = [{"batch_size": 3, "tokens": 4, "heads": 2, "key_dim": 40, "value_dim": 150, "slots": 13, "drafts": 3}]
 PREPARE = {
     "recurrent_delta_rule": _like_decoding,
-    "recurrent_delta_rule_v_first": _like_decoding,
+    "recurrent_delta_rule_v_first": partial(_like_decoding, gate="gk"),
     "delta_rule_update": _like_decoding,
-    "delta_rule_update_v_first": partial(_like_decoding, by_token=True),
+    "delta_rule_update_v_first": partial(_like_decoding, gate="gk", by_token=True),
 }
 HARD = {name: {"saturated gates": _saturated} for name in PREPARE}

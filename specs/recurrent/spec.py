@@ -92,7 +92,8 @@ advance_v_first = retype(advance, pool=InOut[kept[slot, vhead, vdim, dim]])
 schedule(run, ascend, block={vdim: auto(128)}, hold=(k, v, q), last=vdim)
 schedule(advance, ascend, block={vdim: auto(128)}, hold=(k, v, q), last=vdim)
 schedule(run_v_first, ascend, block={vdim: auto(128)}, hold=(k, v, q), last=dim)
-schedule(advance_v_first, ascend, block={vdim: auto(128)}, hold=(k, v, q), last=dim)
+# A step with no gates is bound by memory at any size, and so could not rank them.
+schedule(advance_v_first, ascend, block={vdim: auto(128)}, hold=(k, v, q), last=dim, typical={sequence: 64, token: 4})
 
 schedule(run, cuda, block={vdim: auto(32)}, last=vdim, warps=per_thread(32))
 schedule(advance, cuda, block={vdim: auto(32)}, last=vdim, warps=per_thread(32))
