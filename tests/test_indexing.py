@@ -1,14 +1,13 @@
-"""Gathers, scatters, updates in place, int8 and ranking: the kernels, their wrappers, and the specs that are refused."""
+"""Gathers, scatters, updates in place, int8 and ranking: kernels, wrappers, and specs that are refused."""
 
 import shutil
 
 import pytest
 import torch
 from calls import running_on, targets
-from helpers import ROOT, build, replaced, write_family
+from helpers import ROOT, build, replaced
 
 from cubeloom.codegen.errors import SpecError
-from cubeloom.codegen.project import read_source
 from cubeloom.codegen.trials.cases import Case
 from cubeloom.codegen.trials.check import check
 from cubeloom.codegen.trials.probes import plain_probes, uneven_probes
@@ -17,7 +16,19 @@ from cubeloom.simulator import simulate
 QUICK = ("1.2.0", 2)
 FOLDER = ROOT / "tests/specs/indexed"
 SPEC = (FOLDER / "spec.py").read_text()
-OPERATORS = "gathers scatters swap turn running_sum products ranking plain_ranking plain_product".split()
+OPERATORS = [
+    "gathers",
+    "scatters",
+    "swap",
+    "turn",
+    "running_sum",
+    "products",
+    "ranking",
+    "plain_ranking",
+    "plain_product",
+    "add_norm",
+    "flat_slots",
+]
 
 
 def built(folder, spec):
@@ -137,6 +148,12 @@ def test_a_tensor_that_cannot_be_updated_is_refused(subject, spoil, message):
         ("def gathers(pool: Pool", "def gathers(pool: InOut[Pool]", "no kernel updates `pool`"),
         ("scatter(pool, new, slot=at)", "scatter(pool, new, slots=at)", "did you mean `slot`"),
         ("tasks=row)\ndef choose", "tasks=blocks(row))\ndef choose", "`top` ranks one row at a time"),
+        ("x: f32[row, column]) -> i32", "x: i64[row, column]) -> i32", "merges integers"),
+        (
+            "\n@operator\ndef running_sum",
+            "schedule(add_along, ascend, tile={dim: auto})\n@operator\ndef running_sum",
+            "all of `dim`",
+        ),
         ('"picks", at_most=16', '"picks", at_most=17', "at_most=16 or less"),
         (
             "    return argmax(x, over=column)",
@@ -147,4 +164,4 @@ def test_a_tensor_that_cannot_be_updated_is_refused(subject, spoil, message):
 )
 def test_a_bad_spec_is_refused_at_its_line(tmp_path, old, new, message):
     with pytest.raises(SpecError, match=rf"(?s)spec\.py:\d+.*({message})"):
-        read_source(write_family(tmp_path, replaced(SPEC, old, new), "indexed"))
+        built(tmp_path, replaced(SPEC, old, new))

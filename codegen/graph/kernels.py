@@ -198,10 +198,21 @@ class Kernel:
         return [value for value in found if any(tensor.in_place for tensor in value.tensors)]
 
     def untiled(self) -> set[Axis]:
-        """Where it reads what it updates, it holds all of both, so that no tile is read after another is written."""
-        reads = self.old_values(self.values)
-        written = (self.store_axes(store) for store in self.stores if store.param.in_place and reads)
-        return {axis for axes in (*(value.axes for value in reads), *written) for axis in axes}
+        """Where it reads what it updates, the axes along which a tile could be read after it is written."""
+        if not (reads := self.old_values(self.values)):
+            return set()
+        updates = [store for store in self.stores if store.param.in_place]
+        accesses = [*((each.axes, each.args) for each in reads), *((self.store_axes(s), s.at) for s in updates)]
+        found = {axis for axes, _ in accesses for axis in axes}
+        if self.loop:
+            return found
+        own = ({*axes}.difference(*(index.axes for index in at)) for axes, at in accesses)
+        found -= set.intersection(*own)
+        walked = {walk.axis for walk in self.walks}
+        for value in (each for each in cone(store.value for store in updates) if each.reduces):
+            # Within the tiles of its other axes, a reduction would be formed again.
+            found |= {*value.axes} if walked.issuperset(value.axes) else {value.axis}
+        return found
 
     def leads_in(self, result: Param) -> bool:
         """Whether a result takes what is folded onto the rows before each sequence. Its first two axes find them."""
@@ -282,7 +293,11 @@ class Kernel:
 
     def destinations(self) -> set[Param]:
         """The index tensors of its plain stores. Two tasks must not find the same position there."""
-        return {param for store in self.stores for each in store.at for param in index_tensors(each.args[0])}
+        found: set[Param] = set()
+        for index in (each.args[0] for store in self.stores for each in store.at):
+            sources = {param for value in cone([index]) for param in value.tensors if param.dtype.kind == "index"}
+            found |= index_tensors(index) or sources
+        return found
 
     def fetched(self) -> list[Param]:
         """The inputs that are read along a chain or through pages, where one address serves several tensors."""

@@ -37,7 +37,9 @@ def read_axis(syntax: Syntax, family: Family, name: str, node: ast.expr) -> Axis
         syntax.fail(node, "an axis and its size have lower-case names")
     taken = {each for old in family.axes + family.derived for each in (old.name, old.extent)}
     if axis.extent == name or name in taken or (axis.extent in taken and not axis.origin):
-        syntax.fail(node, 'each axis and each size needs a name of its own, as in `row = axis("rows")`')
+        syntax.fail(
+            node, 'each axis and each size needs a name of its own, so these two differ too, as in `row = axis("rows")`'
+        )
     if len(axis.terms) > MAX_TERMS:
         syntax.fail(node, f"a size may be a sum of {MAX_TERMS} terms")
     if axis.at_most > MAX_SIZE:

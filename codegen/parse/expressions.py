@@ -324,7 +324,11 @@ class Expressions:
 
     def ranked(self, given: Mapping[str, ast.expr]) -> tuple[Value, Axis]:
         over = self.comparable(given["over"], self.syntax.lookup(given["over"], Axis))
-        return self._along(given["x"], over), over
+        if (x := self.value(given["x"])).dtype.kind != "float" and x.dtype not in (I8, BOOL):
+            self.syntax.fail(
+                given["x"], "ranking is in f32, which merges integers above 2^24: for less, rank `x * 1.0`"
+            )
+        return self._along(given["x"], over, x), over
 
     def reduced(self, node: ast.AST, op: Op, x: Formula, over: Axis) -> Formula:
         axes = [axis for axis in x.value.axes if axis != over]

@@ -43,7 +43,7 @@ class Indexing(Expressions):
         """Rows and slices of floats have transfers of their own, which pipelines and warp groups can overlap."""
         source = self.indexed(tensor, [each.arg or "" for each in indices])
         if source.op is not ops.TENSOR:
-            self.syntax.fail(tensor, "`gather` reads an input of the kernel")
+            self.syntax.fail(tensor, "`gather` reads an input of the kernel: write this value in an earlier one")
         param, (along, index), *others = source.param, *indices.items()
         if param.dtype.kind == "float" and not (others or param.in_place or self._unlike_rows(param, along.arg, index)):
             live, axes = self.rows_at(along, param, along.arg or "", index)
@@ -56,7 +56,7 @@ class Indexing(Expressions):
         axes, found = {axis.name: axis for axis in tensor.axes}, []
         for given, index in indices.items():
             if tensor.listed or tensor.part_name:
-                self.syntax.fail(given, "the rows of a list or of a part cannot be indexed")
+                self.syntax.fail(given, "the rows of a list or of a part cannot be indexed: give them an axis")
             if not (axis := axes.pop(given.arg or "", None)):
                 self.syntax.fail(given, f"`{tensor.name}` has no axis `{given.arg}`{suggest(given.arg or '', axes)}")
             if axis.cut or any(each.ragged == axis for each in tensor.axes):

@@ -189,7 +189,7 @@ class _Body(Ranges):
             self.syntax.fail(node, f"`{node.id}` is a result and cannot be read back; give the value a name of its own")
         if isinstance(node, ast.Attribute):
             if (whole := self.value(node.value)).op is not ops.TENSOR:
-                self.syntax.fail(node, "only a tensor of the kernel's has parts")
+                self.syntax.fail(node, "only a tensor of the kernel's has parts: to gather one, give parts an axis")
             part = self._part(node, whole.param)
             return self._parts.setdefault(part, self._input(part))
         if isinstance(node, ast.IfExp):
@@ -331,6 +331,8 @@ class _Body(Ranges):
             if result := self._result(target):
                 self._store(target, result, Role.OUT, value)
                 continue
+            if len(targets) > 1 and ast.unparse(target) == "_":
+                continue
             name = self._new_name(target)
             if self.phase is Phase.BEFORE and name in self.carries:
                 self.syntax.fail(target, f"`{name}` is carried: only `carry(...)` gives it an initial value")
@@ -401,6 +403,8 @@ class _Body(Ranges):
     def _store(self, node: ast.AST, param: Param, role: Role, value: Value, **how: Any) -> None:
         if (param.role is Role.SUM) != (role is Role.SUM):
             remedy = "assign it with `=`" if role is Role.SUM else "add to it with `+=` or `scatter_add`"
+            if param.in_place:
+                remedy = "`scatter_add` needs a `Sum`. Add up in one, and add that to this tensor in a second kernel"
             self.syntax.fail(
                 node, f"`{param.name}` is declared {'InOut' if param.in_place else param.role.value}: {remedy}"
             )

@@ -69,7 +69,8 @@ def check_kernel(kernel: Kernel, engines: bool = True) -> None:
     for axis in kernel.lane_axes():
         if axis.dynamic and Walk(axis.leader, blocked=True) not in kernel.walks and axis not in kernel.limits:
             raise SpecError(
-                kernel.where, f"`{axis.leader.name}` has a run-time size, so the tasks or the loop must walk it"
+                kernel.where,
+                f"`{axis.leader.name}` has a run-time size, so the tasks or the loop must walk it, as plain maths does",
             )
 
 

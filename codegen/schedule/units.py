@@ -48,7 +48,7 @@ def _check_lookups(plan: Plan, unit: Unit) -> None:
     kernel = plan.kernel
     for axis in kernel.untiled() & {*unit.tiles, plan.schedule.two_powers}:
         problem = f"`{kernel.name}` reads what it updates, so it holds all of `{axis.name}` at once"
-        raise SpecError(plan.schedule.where, f"{problem}: walk that axis in blocks instead of tiling it")
+        raise SpecError(plan.schedule.where, f"{problem}: tile another axis, or walk this one in blocks")
     reads = [(each.param, each.args, each.where) for each in unit.values if each.op is ops.LOOKUP and unit.owns(each)]
     for param, at, where in (*reads, *((each.param, each.at, each.where) for each in unit.stores if each.at)):
         moving = [axis for each in scattered(kernel, param, at) for axis in unit.dimensions(each.axes)]

@@ -133,8 +133,9 @@ def make_inputs(
             return None
         if not param.axes:
             return SCALAR
-        if param.name in destinations and (axis := owner.indexed_axis(param)):
-            return _distinct(make_tensor(param, case, device), axis.size(case.extents), checking)
+        if param.name in destinations:
+            size = axis.size(case.extents) if (axis := owner.indexed_axis(param)) else COUNTS
+            return _distinct(make_tensor(param, case, device), size, checking)
         how = param, case, device, owner.indexed_axis(param), checking, (spread or {}).get(param.name, 1.0)
         return (
             [make_tensor(*how) for _ in range(param.axes[0].size(case.extents))] if param.listed else make_tensor(*how)

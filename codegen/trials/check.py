@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...simulator import Fault
+from ...simulator import Fault, Race
 from ..errors import CubeloomError, raised_at
 from ..graph import Operator, switch_test
 from ..graph.terms import holding
@@ -115,6 +115,8 @@ class _Comparison:
             actual = self._actual(device, reference_on)
         except Fault as fault:
             fault.problem += f" (with {self.probe})" * bool(str(self.probe))
+            if isinstance(fault, Race) and operator.destinations():
+                fault.problem += ". If random indices make tasks share a slot, draw others in the reference's `PREPARE`"
             raise
         except (ValueError, TypeError) as refusal:
             yield f"`{operator.name}`", f"raised {type(refusal).__name__}: {refusal}"
@@ -142,6 +144,8 @@ class _Comparison:
                 place = where_wrong(actual[name], expected[name], allowed)
                 scale = self._least_norm(name) if self.probe.hard else 1e-30
                 cause = blame(name, partial(relative_error, expected=expected[name], scale=scale), allowed)
+                if not self.probe.hard and expected[name].isnan().any():
+                    cause = "On these random inputs the maths gives NaN: draw others in the reference's `PREPARE`"
                 yield name, f"is off by {error:.1e} (allowed: {allowed:.1e}): {place}. {cause}"
 
     def _over_more_draws(self, name: str, ours: torch.Tensor, true: torch.Tensor, device: str, back_to: str) -> float:

@@ -14,8 +14,11 @@ def writable(name: str, tensor: torch.Tensor, shape: tuple[int, ...], first: int
     try:
         view = tensor.view(shape)
     except RuntimeError:
-        view = None
-    if view is None or not view[(0,) * first].is_contiguous():
+        raise ValueError(
+            f"{name}: is updated in place, so it must be viewed as {list(shape)}, which the strides "
+            f"{list(tensor.stride())} of its shape {list(tensor.shape)} do not allow"
+        ) from None
+    if not view[(0,) * first].is_contiguous():
         raise ValueError(
             f"{name}: is updated in place, so its last {len(shape) - first} of the axes {list(shape)} must be "
             f"contiguous, but its strides are {list(tensor.stride())}"

@@ -55,3 +55,13 @@ def ranking(x, table, picks):
 
 def plain_ranking(x):
     return x.argmax(1)
+
+
+def add_norm(x, residual):
+    residual += x
+    x.copy_(residual * residual.square().mean(1, True).rsqrt())
+    return residual.amax(1)
+
+
+def flat_slots(x, at, pool):
+    scatters(x, at, pool.flatten(0, 1))

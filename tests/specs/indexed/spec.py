@@ -134,3 +134,30 @@ def plain_ranking(x: f32[row, column]) -> i32[row]:
 def plain_product(x: Rows, w: i8[column, dim]) -> (i8[row, dim], f32[row, column]):
     steps = rounded(x * 64, i8)
     return steps, dot(steps, w, over=dim)
+
+
+@kernel(tasks=row)
+def add_and_normalise(x: InOut[io[row, depth]], residual: InOut[io[row, depth]], peak: Out[f32[row]]):
+    total = residual + x
+    peak = max(total, over=depth)
+    residual, x = total, total * rsqrt(mean(total * total, over=depth))
+
+
+schedule(add_and_normalise, ascend, tile={depth: auto(1024)})
+schedule(add_and_normalise, cuda, tile={depth: auto(1024)})
+
+
+@operator
+def add_norm(x: InOut[io[row, depth]], residual: InOut[io[row, depth]]):
+    peak = add_and_normalise(x, residual)
+    return peak
+
+
+@kernel(tasks=row)
+def put_flat(x: Rows, at: i64[row], pool: InOut[Pool]):
+    scatter(pool, x, slot=at // head, head=at % head)
+
+
+@operator
+def flat_slots(x: Rows, at: i64[row], pool: InOut[Pool]):
+    put_flat(x, at, pool)
