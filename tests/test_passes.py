@@ -83,7 +83,7 @@ def body(function, dialect="ascend"):
         ([let(x, matrix)], "another rank"),
         ([let(Symbol("C", cores.type), n)], "from compile-time values"),
         ([let(x, ops.choose(n > 0, 1.0, 2.0))], "takes a compile-time condition"),
-        ([let(Symbol("z", matrix.type), ops.dot(matrix, n))], "matrices of floats"),
+        ([let(Symbol("z", matrix.type), ops.dot(matrix, n))], "matrices, all of floats"),
         ([Branch(n, [])], "a single condition"),
         ([Signal("cube", "vector", 0), Wait("cube", "vector", 1)], "flag 0 is not both set and awaited"),
     ],

@@ -14,7 +14,6 @@ from .arithmetic import whole
 from .context import Context, Scope, Tile
 from .indices import in_range, index_at
 from .lanes import gated, mask, remaining, spread
-from .padding import clamps_gathers
 from .positions import end, first, scope_of
 from .values import align, get, loaded, named
 
@@ -58,7 +57,7 @@ def _place(cx: Context, param: Param, at: Sequence[Value], lanes: Sequence[Axis]
         positions[axis], scope = align(cx, clamped, axes).expr, cx.deepest(scope, tile.scope)
         (tests if tile.axes else singles).append(align(cx, live, axes).expr)
     single, inside = ops.every(singles), mask(cx, axes, masks)
-    if singles and axes and clamps_gathers(cx) and not tests:  # a mask only bounds each lane
+    if singles and axes and cx.plan.target.clamps_gathers and not tests:  # a mask only bounds each lane
         lane, last = cx.lane(axes[-1]), axes[-1]
         stop = masks[last].operands[1] if last in masks else lane.end
         inside = mask(cx, axes, masks | {last: lane.steps < ops.where(single, remaining(stop, lane.start), 0)})
@@ -74,7 +73,7 @@ def lookup(cx: Context, value: Value) -> Tile:
     param, axes, name = value.param, cx.unit.dimensions(value.axes), cx.kernel.name_of(value) or value.param.name
     place, blank = _place(cx, param, value.args, value.axes), param.dtype.blank
     tile = Tile(ops.load(place.address, mask=place.inside, other=blank), axes, param.dtype, place.scope)
-    if clamps_gathers(cx) and (place.by_element or not axes):
+    if cx.plan.target.clamps_gathers and (place.by_element or not axes):
         filling = ops.full([cx.lane(axis).size for axis in axes], lift(blank), ops.element_type(pointer(cx, param)))
         exists = ops.every(end(cx, each.axis) > 0 for each in value.args) if axes else place.single
         load = ops.where(place.inside, ops.load(place.address), filling) if axes else ops.load(place.address)
@@ -85,7 +84,7 @@ def lookup(cx: Context, value: Value) -> Tile:
 
 def store_at(cx: Context, store: Store, tile: Tile) -> None:
     place = _place(cx, store.param, store.at, cx.kernel.store_axes(store))
-    if tile.axes or not clamps_gathers(cx):
+    if tile.axes or not cx.plan.target.clamps_gathers:
         cx.add(Write(place.address, tile.expr, place.inside), stage=store.stage)
     else:
         cx.branch(place.single, lambda inner: inner.add(Write(place.address, tile.expr, TRUE)))

@@ -37,11 +37,6 @@ def padding(value: Value, axis: Axis, given: Mapping[Value, Padding], masked_gat
     return beyond(value, axis)
 
 
-def clamps_gathers(cx: Context) -> bool:
-    """Whether a mask fails to protect a gathered address."""
-    return cx.needs("clamp_gathers")
-
-
 def with_identity(cx: Context, operand: Value, reduction: Value, formed: Tile | None = None) -> Tile:
     """An operand with the reduction's identity past the end of the reduced axis."""
     tile, axis, identity = formed or get(cx, operand), reduction.axis, reduction.op.identity
@@ -53,7 +48,7 @@ def with_identity(cx: Context, operand: Value, reduction: Value, formed: Tile | 
     }
     if cx.kernel.staging[reduction].phase is Phase.AFTER and not cx.plan.pipelined:
         given |= {carry.update: None for carry in cx.kernel.carries}
-    if padding(operand, axis, given, not clamps_gathers(cx)) == identity:
+    if padding(operand, axis, given, not cx.plan.target.clamps_gathers) == identity:
         return tile
     other = identity if tile.dtype.kind == "float" else ops.zeros_like(tile.expr)
     return tile.becomes(ops.where(spread(cx, cx.lane(axis).real, [axis], tile.axes), tile.expr, other))

@@ -14,7 +14,6 @@ from .context import Context, Tile
 from .indices import Index, along_chain, by_index, chain_base, destinations, in_range, index_at
 from .lanes import mask, shape, spread
 from .ordering import is_logged, log_rows
-from .padding import clamps_gathers
 from .positions import block, element_type, extent, point, scope_of
 from .values import loaded, named, read
 
@@ -86,7 +85,7 @@ def _gather(cx: Context, value: Value, index: Index) -> Tile:
     axes, positions, name = cx.unit.dimensions(value.axes), index.tile(), cx.kernel.name_of(value) or "rows"
     outer = [axis for param in value.params for axis in param.axes if point(cx, axis)]
     scope = cx.deepest(positions.scope, scope_of(cx, [*outer, axes[1]]))
-    if not clamps_gathers(cx):
+    if not cx.plan.target.clamps_gathers:
         place = index.address(_column(ops.i64(positions.expr)), axes)
         load = ops.load(place, mask=mask(cx, axes, {axes[0]: index.live().expr}), other=0.0)
         return loaded(cx, Tile(load, axes, value.dtype, scope), value, name)
@@ -127,7 +126,7 @@ def _pages(cx: Context, value: Value) -> Tile:
         steps = (ops.product(extent(cx, a) for a in (*between[n + 1 :], columns)) for n in range(len(between)))
         terms = [cx.fact("point", each) * step for each, step in zip(between, steps, strict=True)]
         pool = cx.shared(f"{value.param.name}_pool", [pool, *terms], cx.scope)
-    if not clamps_gathers(cx):
+    if not cx.plan.target.clamps_gathers:
         number = cx.define(
             "page", ops.i64(ops.confine(ops.load(table + lane.index // page, mask=lane.mask, other=0), 0, last))
         )

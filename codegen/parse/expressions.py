@@ -82,7 +82,7 @@ class Expressions:
         self.staging: dict[Value, Stage] = {}
         self.naming: dict[Value, str] = {}
         self.locals: dict[str, Value] = {}
-        self._within: dict[tuple[Value | None, Axis], Value] = {}
+        self.tests: dict[tuple[Value | None, Axis], Value] = {}  # of an index against an axis
         self._made = 0
 
     def lanes(self, axes: Sequence[Axis]) -> tuple[Axis, ...]:
@@ -357,7 +357,7 @@ class Expressions:
     def visited(self, node: ast.AST, chain: Axis) -> Value:
         for link in chain.links:
             self.comparable(node, link)
-        return self._within.setdefault((None, chain), self.make(node, ops.VISITED, (), [chain], BOOL, axis=chain))
+        return self.tests.setdefault((None, chain), self.make(node, ops.VISITED, (), [chain], BOOL, axis=chain))
 
     def rounding(self, given: Mapping[str, ast.expr]) -> DType | None:
         dtype = self.syntax.lookup(given["dtype"], DType) if "dtype" in given else None

@@ -1,7 +1,7 @@
 """Reads a `@kernel` function: its stages, loop, carried values and stores."""
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +28,7 @@ from ..graph import (
     ops,
 )
 from .expressions import BUILTINS, axis_names
+from .indexing import added_rows, in_range, places, read_gather
 from .legality import check_kernel
 from .params import read_param
 from .ranges import Ranges
@@ -159,6 +160,12 @@ class _Body(Ranges):
         if self.phase is not Phase.LOOP and any(walk.axis == axis for walk in self.kernel.loop):
             self.syntax.fail(node, f"`{axis.name}` has a position only in the loop: move this there")
         return super().position(node, axis)
+
+    def in_range(self, node: ast.AST, index: Value, axis: Axis) -> Value:
+        return in_range(self, node, index, axis)
+
+    def gathered(self, node: ast.Call, tensor: ast.expr, indices: Mapping[ast.keyword, Value]) -> Value:
+        return read_gather(self, node, tensor, self.indexed(tensor, [each.arg or "" for each in indices]), indices)
 
     def indexed(self, node: ast.expr, along: Sequence[str]) -> Value:
         return self.local(node, along) if isinstance(node, ast.Name) and node.id in self.locals else self.value(node)
@@ -422,7 +429,7 @@ class _Body(Ranges):
         if not (param and call.keywords and all(each.arg for each in call.keywords)):
             self.syntax.fail(call, "write `scatter(tensor, value, axis=index)`, of an `InOut` or an `Out`")
         value = self.value(call.args[1])
-        at = self.places(param, {each: self.value(each.value) for each in call.keywords})
+        at = places(self, param, {each: self.value(each.value) for each in call.keywords})
         self._store(call, param, Role.OUT, value, at=at)
 
     def _scatter_add(self, call: ast.Call) -> None:
@@ -439,7 +446,7 @@ class _Body(Ranges):
             self.syntax.fail(call, "write `scatter_add(result, rows, axis=index)`, where the result is a `Sum`")
         param = self.results[self.syntax.name(call.args[0])]
         rows = self.value(call.args[1])
-        live, axes = self.rows(call, param)
+        live, axes = added_rows(self, call, param)
         if len(live.axes) > 1:
             self.syntax.fail(call, f"the index needs one axis of its own, and it has {axis_names(live.axes)}")
         if set(rows.axes) != set(axes):

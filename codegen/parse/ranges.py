@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..graph import F32, I64, MAX_BLOCK, Axis, Kernel, Param, Phase, Value, Walk, Window, ops, optional_inputs
-from .expressions import axis_names
-from .indexing import Indexing
+from .expressions import Expressions, axis_names
 from .syntax import Syntax
 
 
-class Ranges(Indexing):
+class Ranges(Expressions):
     def __init__(self, syntax: Syntax, kernel: Kernel) -> None:
-        super().__init__(syntax, kernel)
+        super().__init__(syntax)
+        self.kernel, self.staging, self.naming = kernel, kernel.staging, kernel.naming
         self.phase = Phase.BEFORE
+
+    def lanes(self, axes: Sequence[Axis]) -> tuple[Axis, ...]:
+        return self.kernel.lanes(axes)
 
     def window(self, call: ast.Call) -> None:
         given = self.syntax.arguments(call, ["axis", "first", "end"], ["picks"])

@@ -9,6 +9,7 @@ import ast
 from ..errors import SpecError
 from ..graph import F32, Axis, Kernel, Param, Role, Slide, Store, Value, Walk, cone, ops
 from .expressions import axis_names
+from .indexing import rows_at
 from .ranges import Ranges
 
 MAX_TAPS = 16  # each is written out
@@ -69,7 +70,7 @@ def read_sliding(reader: Ranges, slide: Slide | None, node: ast.Call, name: str)
     if value.op is not ops.TENSOR or value.param.optional or value.param.part_name or value.axes[0] != rows:
         syntax.fail(given["x"], f"`unfold` takes a whole input that is not optional, with rows of `{rest[0].name}`")
     if not reader.kernel.slide:
-        live, axes = reader.rows_at(node, value.param, slide.axis.name, _tapped(reader, slide, node))
+        live, axes = rows_at(reader, node, value.param, slide.axis.name, _tapped(reader, slide, node))
         gathered = reader.make(node, ops.GATHER, (live,), axes, value.dtype, params=value.params)
         return reader.make(node, ops.COPY, (gathered,), axes, F32)
     before = reader.value(given["before"]) if "before" in given else None

@@ -54,7 +54,7 @@ def _check_lookups(plan: Plan, unit: Unit) -> None:
         moving = [axis for each in scattered(kernel, param, at) for axis in unit.dimensions(each.axes)]
         others = set(unit.dimensions(kernel.indexed_lanes(param, at))) - set(moving)
         others |= set(unit.dimensions(kernel.lanes(set(param.axes) - {each.axis for each in at})))
-        if moving and others and plan.target.needs("clamp_gathers"):
+        if moving and others and plan.target.clamps_gathers:
             problem = f"on {plan.target.name}, an index along `{moving[0].name}` names single elements or is single"
             raise SpecError(
                 where, f"{problem}: tile either that axis or `{min(each.name for each in others)}` by `each`"

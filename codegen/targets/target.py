@@ -45,6 +45,11 @@ class Target:
     def needs(self, workaround: str) -> bool:
         return any(each.name == workaround for each in self.workarounds)
 
+    @property
+    def clamps_gathers(self) -> bool:
+        """Whether a mask fails to protect a gathered address."""
+        return self.needs("clamp_gathers")
+
     def without(self, workaround: str) -> "Target":
         """For the tests that show a trap."""
         kept = tuple(each for each in self.workarounds if each.name != workaround)
