@@ -110,6 +110,19 @@ def test_generation_with_a_cache(calls, device, name):
 @on_both
 @pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4"])
 @torch.no_grad()
+def test_steps_of_sparse_attention_equal_the_whole(calls, device, name):
+    text = plain_batch(device)["input_ids"][:, :17]
+    with on(device, name, **GENTLE) as model, use_in_transformers(model.bfloat16().eval()) as swap:
+        whole, cache = model(text, use_cache=False).logits, model(text[:, :14], use_cache=True).cache
+        before = swap.calls.copy()
+        steps = torch.cat([model(each, cache=cache).logits for each in text[:, 14:].split(1, 1)], 1)
+    assert set(swap.calls - before) == MODELS[name][2]
+    assert_within("logits", steps, whole[:, 14:].double(), 0.05)
+
+
+@on_both
+@pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4"])
+@torch.no_grad()
 def test_a_whole_graph_compiles(device, name):
     batch = plain_batch(device) | {"use_cache": False}
     with on(device, name) as model, use_in_transformers(model.bfloat16().eval()):
