@@ -19,6 +19,7 @@ from .fla_decoding import (
     fused_recurrent_gated_delta_rule,
     fused_recurrent_kda,
     fused_recurrent_kda_fwd,
+    is_v_first,
 )
 from .refusals import demand, refuse_unknown
 from .verdicts import verifier_of
@@ -42,7 +43,7 @@ def _state_options(state_v_first: bool, with_states: bool, cp_context: Any, rest
     demand("cp_context", cp_context, None, advice=_OWN_PARALLELISM)
     if with_states and torch.is_grad_enabled():
         raise ValueError("return_intermediate_states: needs gradients to be disabled")
-    return bool(rest.pop("transpose_state_layout", False) or state_v_first)
+    return is_v_first(state_v_first, rest)
 
 
 def _transposed(state: Tensor | None, wanted: bool) -> Tensor | None:

@@ -1,5 +1,6 @@
 """flash-linear-attention's functions for decoding. `fla.py` exports them."""
 
+import warnings
 from typing import Any
 
 from torch import Tensor
@@ -25,8 +26,18 @@ def _options(
     return {"beta": beta, "l2_norm": l2_norm, "beta_logits": beta_logits, "max_beta": most}
 
 
+def is_v_first(state_v_first: bool, rest: dict[str, Any]) -> bool:
+    """Takes fla's older name for it out of the further keywords, and warns of that as fla does."""
+    if "transpose_state_layout" not in rest:
+        return state_v_first
+    if state_v_first:
+        raise ValueError("transpose_state_layout: is the older name of state_v_first, so pass only one of them")
+    warnings.warn("transpose_state_layout: fla now calls it state_v_first", DeprecationWarning, stacklevel=4)
+    return bool(rest.pop("transpose_state_layout"))
+
+
 def _is_v_first(function: str, state_v_first: bool, rest: dict[str, Any]) -> bool:
-    v_first = bool(rest.pop("transpose_state_layout", False) or state_v_first)
+    v_first = is_v_first(state_v_first, rest)
     refuse_unknown(function, rest)
     return v_first
 

@@ -42,6 +42,8 @@ def subject(name):
             for name in ("gated_delta", "kda")
             for width, dtype in ((128, "bf16"), (256, "f32"))
         ),
+        ("int8_indexer", {}, "bf16"),
+        *(pytest.param(name, {}, "bf16", marks=pytest.mark.matrix) for name in ("recurrent", "conv_cache", "paging")),
         pytest.param("sparse_mla", {}, "bf16", marks=pytest.mark.matrix),
         pytest.param("indexer", {}, "bf16", marks=pytest.mark.matrix),
         pytest.param("sparse_mla", {"heads": 200, "head_dim": 1024}, "f16", marks=pytest.mark.matrix),

@@ -176,3 +176,13 @@ def test_flas_convolution_runs_ours_once_registered(library, target):
         )
     assert_close(found, expected)
     assert_close(found, exact(lambda **given: convolution(**given, activation="silu"), call, seeds))
+
+
+@pytest.mark.parametrize("function", [fla.chunk_gated_delta_rule, fla.fused_recurrent_gated_delta_rule])
+def test_the_older_name_of_the_states_layout(function):
+    q, v, g = (torch.empty(1, 2, 1, *width, device="meta") for width in ([16], [32], []))
+    with pytest.warns(DeprecationWarning, match="state_v_first"):
+        _, state = function(q, q, v, g=g, beta=g, output_final_state=True, transpose_state_layout=True)
+    assert state.shape == (1, 1, 32, 16)
+    with pytest.raises(ValueError, match="^transpose_state_layout: "):
+        function(q, q, v, g=g, beta=g, state_v_first=True, transpose_state_layout=True)
