@@ -286,6 +286,11 @@ def test_the_convolution_in_steps(steps, target):
         assert_close(torch.cat(steps(x, weight, bias), 1), causal_short_conv(x, weight[:, None], bias))
 
 
+def test_values_may_be_narrower_than_keys():
+    q, v = torch.empty(1, 1, 1, 16, device="meta"), torch.empty(1, 1, 1, 16, dtype=torch.float16, device="meta")
+    assert fla.fused_recurrent_gated_delta_rule(q, q, v)[0].dtype == torch.float16
+
+
 def test_a_gradient_through_a_step_is_refused():
     q, states = torch.empty(1, 1, 1, 16, device="meta", requires_grad=True), torch.empty(1, 1, 16, 16, device="meta")
     with pytest.raises(RuntimeError, match="delta_rule_update.* no autograd formula"):

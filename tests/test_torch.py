@@ -137,7 +137,7 @@ def test_autocast(call):
             return
         wide = each_tensor(lambda x: x.float() if x.dtype == torch.float16 else x, call.inputs)
         actual = call.run(inputs=wide)
-    call.assert_agrees(actual)
+    call.assert_agrees({name: each.to(call.expected[name].dtype) for name, each in actual.items()})
     assert all(actual[name].dtype == torch.float32 for name in leaves(call.operator, wide))
 
 

@@ -28,6 +28,7 @@ _EXTENTS = {
     "1": Extent(terms=((),)),
 }
 _IO = (torch.bfloat16, torch.float16, torch.float32)
+_CONTENT = (torch.bfloat16, torch.float16, torch.float32)
 _KEPT = (torch.float32, torch.bfloat16, torch.float16)
 _GATE = (torch.float32, torch.bfloat16, torch.float16)
 _STRENGTH = (torch.bfloat16, torch.float16, torch.float32)
@@ -65,7 +66,7 @@ def recurrent_delta_rule(
 def _recurrent_delta_rule_layouts(problem, q, k, v, g, gk, gv, beta, initial_state, output_final_state, A_log, dt_bias,
                                   dt_bias_k, lower_bound, scale, l2_norm, beta_logits, max_beta, cu_seqlens):
     return [((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-             problem.io),
+             problem.content),
             ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim),
              torch.float32)
             if output_final_state else None]
@@ -90,7 +91,7 @@ _recurrent_delta_rule = Operator(
         Bounds("cu_seqlens", "tokens", True, packs=True),
         Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
         Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-        Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _CONTENT, "content"),
         Tensor("g", (("batch_size", "tokens", "heads * group_size"),), _GATE, "gate", optional=True),
         Tensor("gk", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _GATE, "gate", optional=True),
         Tensor("gv", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _GATE, "gate", optional=True),
@@ -146,7 +147,7 @@ def _recurrent_delta_rule_v_first_layouts(problem, q, k, v, g, gk, gv, beta, ini
                                           dt_bias, dt_bias_k, lower_bound, scale, l2_norm, beta_logits, max_beta,
                                           cu_seqlens):
     return [((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-             problem.io),
+             problem.content),
             ((problem.batch_size, problem.heads * problem.group_size, problem.value_dim, problem.key_dim),
              torch.float32)
             if output_final_state else None]
@@ -172,7 +173,7 @@ _recurrent_delta_rule_v_first = Operator(
         Bounds("cu_seqlens", "tokens", True, packs=True),
         Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
         Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-        Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _CONTENT, "content"),
         Tensor("g", (("batch_size", "tokens", "heads * group_size"),), _GATE, "gate", optional=True),
         Tensor("gk", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _GATE, "gate", optional=True),
         Tensor("gv", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _GATE, "gate", optional=True),
@@ -242,7 +243,7 @@ def _delta_rule_update_layouts(problem, q, k, v, states, g, gk, beta, slots, tok
                                dt_bias, dt_bias_k, lower_bound, scale, l2_norm, eps_outside, beta_logits, max_beta,
                                cu_seqlens):
     return [((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-             problem.io)]
+             problem.content)]
 
 
 def _delta_rule_update_forward(device, problem, q, k, v, states, g, gk, beta, slots, token_slots, accepted, idle_slot,
@@ -268,7 +269,7 @@ _delta_rule_update = Operator(
         Bounds("cu_seqlens", "tokens", True, packs=True),
         Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
         Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-        Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _CONTENT, "content"),
         Tensor("g", (("batch_size", "tokens", "heads * group_size"),), _GATE, "gate", optional=True),
         Tensor("gk", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _GATE, "gate", optional=True),
         Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _STRENGTH, "strength", optional=True),
@@ -331,7 +332,7 @@ def _delta_rule_update_v_first_layouts(problem, q, k, v, states, g, gk, beta, sl
                                        A_log, dt_bias, dt_bias_k, lower_bound, scale, l2_norm, eps_outside, beta_logits,
                                        max_beta, cu_seqlens):
     return [((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-             problem.io)]
+             problem.content)]
 
 
 def _delta_rule_update_v_first_forward(device, problem, q, k, v, states, g, gk, beta, slots, token_slots, accepted,
@@ -358,7 +359,7 @@ _delta_rule_update_v_first = Operator(
         Bounds("cu_seqlens", "tokens", True, packs=True),
         Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
         Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-        Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _CONTENT, "content"),
         Tensor("g", (("batch_size", "tokens", "heads * group_size"),), _GATE, "gate", optional=True),
         Tensor("gk", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _GATE, "gate", optional=True),
         Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _STRENGTH, "strength", optional=True),

@@ -17,7 +17,7 @@ def run(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_bias
         HAS_BOUND: tl.constexpr, L2_NORM: tl.constexpr, EPS_OUTSIDE: tl.constexpr, BETA_LOGITS: tl.constexpr,
         HAS_START: tl.constexpr, KEEPS: tl.constexpr, DIM_BLOCK: tl.constexpr, VDIM_BLOCK: tl.constexpr):
     VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
-    IO: tl.constexpr = q_ptr.dtype.element_ty
+    CONTENT: tl.constexpr = v_ptr.dtype.element_ty
     dim = tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
     dim_real = inside(dim.to(tl.float32), KEY_DIM, DIM_BLOCK)
@@ -142,17 +142,17 @@ def run(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_bias
                 decayed = by_key
             if L2_NORM:
                 if EPS_OUTSIDE:
-                    # step (spec.py:53)
+                    # step (spec.py:54)
                     square = tl.sum(k * k, axis=0)
                     chosen_6 = 1.0 / (tl.sqrt(square) + 1e-06)
                 else:
-                    # step (spec.py:53)
+                    # step (spec.py:54)
                     square = tl.sum(k * k, axis=0)
                     chosen_6 = tl.rsqrt(square + 1e-06)
                 key = k * chosen_6
             else:
                 key = k
-            # step (spec.py:53)
+            # step (spec.py:54)
             error = v - tl.sum(tl.where(dim_real[:, None], decayed * key[:, None], 0.0), axis=0)
             if HAS_BETA:
                 if BETA_LOGITS:
@@ -169,11 +169,11 @@ def run(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_bias
             state_next = decayed + key[:, None] * chosen_7[None, :]
             if L2_NORM:
                 if EPS_OUTSIDE:
-                    # step (spec.py:53)
+                    # step (spec.py:54)
                     square = tl.sum(q * q, axis=0)
                     chosen_10 = 1.0 / (tl.sqrt(square) + 1e-06)
                 else:
-                    # step (spec.py:53)
+                    # step (spec.py:54)
                     square = tl.sum(q * q, axis=0)
                     chosen_10 = tl.rsqrt(square + 1e-06)
                 chosen_9 = q * chosen_10
@@ -181,12 +181,13 @@ def run(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_bias
                 chosen_9 = q
             o_base = o_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
             tl.store(o_base + vdim,
-                     (tl.sum(tl.where(dim_real[:, None], state_next * chosen_9[:, None], 0.0), axis=0) * scale).to(IO),
+                     (tl.sum(tl.where(dim_real[:, None], state_next * chosen_9[:, None], 0.0), axis=0)
+                      * scale).to(CONTENT),
                      mask=vdim_ok)
             state = state_next
         if KEEPS:
             end_base = end_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
-            # finish (spec.py:53)
+            # finish (spec.py:54)
             tl.store(end_base + dim[:, None] * VALUE_DIM + vdim[None, :], state,
                      mask=dim_ok[:, None] & vdim_ok[None, :])
 
@@ -203,7 +204,7 @@ def advance(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_
             VDIM_BLOCK: tl.constexpr):
     VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
     idle_slot = tl.cast(idle_slot, tl.int64)
-    IO: tl.constexpr = q_ptr.dtype.element_ty
+    CONTENT: tl.constexpr = v_ptr.dtype.element_ty
     KEPT: tl.constexpr = pool_ptr.dtype.element_ty
     dim = tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -260,7 +261,7 @@ def advance(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_
         slot_live = (first >= 0) & (first < slots)
         slot_at = tl.cast(tl.where(slot_live, first, 0), tl.int64)
         pool_base = pool_ptr + (head * group_size + group) * KEY_DIM * VALUE_DIM
-        # form (spec.py:74)
+        # form (spec.py:75)
         pool = tl.load(pool_base + slot_at * pool_slot_stride + dim[:, None] * VALUE_DIM + vdim[None, :],
                        mask=dim_ok[:, None]
                        & (tl.arange(0, VDIM_BLOCK) < tl.where(slot_live, VALUE_DIM - vdim_start, 0))[None, :],
@@ -368,17 +369,17 @@ def advance(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_
                 decayed = by_key
             if L2_NORM:
                 if EPS_OUTSIDE:
-                    # step (spec.py:74)
+                    # step (spec.py:75)
                     square = tl.sum(k * k, axis=0)
                     chosen_5 = 1.0 / (tl.sqrt(square) + 1e-06)
                 else:
-                    # step (spec.py:74)
+                    # step (spec.py:75)
                     square = tl.sum(k * k, axis=0)
                     chosen_5 = tl.rsqrt(square + 1e-06)
                 key = k * chosen_5
             else:
                 key = k
-            # step (spec.py:74)
+            # step (spec.py:75)
             error = v - tl.sum(tl.where(dim_real[:, None], decayed * key[:, None], 0.0), axis=0)
             if HAS_BETA:
                 if BETA_LOGITS:
@@ -436,11 +437,11 @@ def advance(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_
                      & (tl.arange(0, VDIM_BLOCK) < tl.where(slot_live_2, VALUE_DIM - vdim_start, 0))[None, :])
             if L2_NORM:
                 if EPS_OUTSIDE:
-                    # step (spec.py:74)
+                    # step (spec.py:75)
                     square = tl.sum(q * q, axis=0)
                     chosen_9 = 1.0 / (tl.sqrt(square) + 1e-06)
                 else:
-                    # step (spec.py:74)
+                    # step (spec.py:75)
                     square = tl.sum(q * q, axis=0)
                     chosen_9 = tl.rsqrt(square + 1e-06)
                 chosen_8 = q * chosen_9
@@ -448,7 +449,8 @@ def advance(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_
                 chosen_8 = q
             o_base = o_ptr + ((token_at_2 * heads + head) * group_size + group) * VALUE_DIM
             tl.store(o_base + vdim,
-                     (tl.sum(tl.where(dim_real[:, None], state_next * chosen_8[:, None], 0.0), axis=0) * scale).to(IO),
+                     (tl.sum(tl.where(dim_real[:, None], state_next * chosen_8[:, None], 0.0), axis=0)
+                      * scale).to(CONTENT),
                      mask=vdim_ok)
             state = state_next
 
@@ -463,7 +465,7 @@ def run_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr,
                 BETA_LOGITS: tl.constexpr, HAS_START: tl.constexpr, KEEPS: tl.constexpr, DIM_BLOCK: tl.constexpr,
                 VDIM_BLOCK: tl.constexpr):
     VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
-    IO: tl.constexpr = q_ptr.dtype.element_ty
+    CONTENT: tl.constexpr = v_ptr.dtype.element_ty
     dim = tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
     dim_real = inside(dim.to(tl.float32), KEY_DIM, DIM_BLOCK)
@@ -588,17 +590,17 @@ def run_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr,
                 decayed = by_key
             if L2_NORM:
                 if EPS_OUTSIDE:
-                    # step (spec.py:53)
+                    # step (spec.py:54)
                     square = tl.sum(k * k, axis=0)
                     chosen_6 = 1.0 / (tl.sqrt(square) + 1e-06)
                 else:
-                    # step (spec.py:53)
+                    # step (spec.py:54)
                     square = tl.sum(k * k, axis=0)
                     chosen_6 = tl.rsqrt(square + 1e-06)
                 key = k * chosen_6
             else:
                 key = k
-            # step (spec.py:53)
+            # step (spec.py:54)
             error = v - tl.sum(tl.where(dim_real[None, :], decayed * key[None, :], 0.0), axis=1)
             if HAS_BETA:
                 if BETA_LOGITS:
@@ -615,11 +617,11 @@ def run_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr,
             state_next = decayed + key[None, :] * chosen_7[:, None]
             if L2_NORM:
                 if EPS_OUTSIDE:
-                    # step (spec.py:53)
+                    # step (spec.py:54)
                     square = tl.sum(q * q, axis=0)
                     chosen_10 = 1.0 / (tl.sqrt(square) + 1e-06)
                 else:
-                    # step (spec.py:53)
+                    # step (spec.py:54)
                     square = tl.sum(q * q, axis=0)
                     chosen_10 = tl.rsqrt(square + 1e-06)
                 chosen_9 = q * chosen_10
@@ -627,12 +629,13 @@ def run_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr,
                 chosen_9 = q
             o_base = o_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
             tl.store(o_base + vdim,
-                     (tl.sum(tl.where(dim_real[None, :], state_next * chosen_9[None, :], 0.0), axis=1) * scale).to(IO),
+                     (tl.sum(tl.where(dim_real[None, :], state_next * chosen_9[None, :], 0.0), axis=1)
+                      * scale).to(CONTENT),
                      mask=vdim_ok)
             state = state_next
         if KEEPS:
             end_base = end_ptr + ((sequence * heads + head) * group_size + group) * VALUE_DIM * KEY_DIM
-            # finish (spec.py:53)
+            # finish (spec.py:54)
             tl.store(end_base + vdim[:, None] * KEY_DIM + dim[None, :], state, mask=vdim_ok[:, None] & dim_ok[None, :])
 
 
@@ -649,7 +652,7 @@ def advance_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_
                     VDIM_BLOCK: tl.constexpr):
     VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
     idle_slot = tl.cast(idle_slot, tl.int64)
-    IO: tl.constexpr = q_ptr.dtype.element_ty
+    CONTENT: tl.constexpr = v_ptr.dtype.element_ty
     KEPT: tl.constexpr = pool_ptr.dtype.element_ty
     dim = tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -706,7 +709,7 @@ def advance_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_
         slot_live = (first >= 0) & (first < slots)
         slot_at = tl.cast(tl.where(slot_live, first, 0), tl.int64)
         pool_base = pool_ptr + (head * group_size + group) * VALUE_DIM * KEY_DIM
-        # form (spec.py:74)
+        # form (spec.py:75)
         pool = tl.load(pool_base + slot_at * pool_slot_stride + vdim[:, None] * KEY_DIM + dim[None, :],
                        mask=vdim_ok[:, None] & (tl.arange(0, DIM_BLOCK) < tl.where(slot_live, KEY_DIM, 0))[None, :],
                        other=0.0)
@@ -813,17 +816,17 @@ def advance_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_
                 decayed = by_key
             if L2_NORM:
                 if EPS_OUTSIDE:
-                    # step (spec.py:74)
+                    # step (spec.py:75)
                     square = tl.sum(k * k, axis=0)
                     chosen_5 = 1.0 / (tl.sqrt(square) + 1e-06)
                 else:
-                    # step (spec.py:74)
+                    # step (spec.py:75)
                     square = tl.sum(k * k, axis=0)
                     chosen_5 = tl.rsqrt(square + 1e-06)
                 key = k * chosen_5
             else:
                 key = k
-            # step (spec.py:74)
+            # step (spec.py:75)
             error = v - tl.sum(tl.where(dim_real[None, :], decayed * key[None, :], 0.0), axis=1)
             if HAS_BETA:
                 if BETA_LOGITS:
@@ -880,11 +883,11 @@ def advance_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_
                      mask=vdim_ok[:, None] & (tl.arange(0, DIM_BLOCK) < tl.where(slot_live_2, KEY_DIM, 0))[None, :])
             if L2_NORM:
                 if EPS_OUTSIDE:
-                    # step (spec.py:74)
+                    # step (spec.py:75)
                     square = tl.sum(q * q, axis=0)
                     chosen_9 = 1.0 / (tl.sqrt(square) + 1e-06)
                 else:
-                    # step (spec.py:74)
+                    # step (spec.py:75)
                     square = tl.sum(q * q, axis=0)
                     chosen_9 = tl.rsqrt(square + 1e-06)
                 chosen_8 = q * chosen_9
@@ -892,7 +895,8 @@ def advance_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_
                 chosen_8 = q
             o_base = o_ptr + ((token_at_2 * heads + head) * group_size + group) * VALUE_DIM
             tl.store(o_base + vdim,
-                     (tl.sum(tl.where(dim_real[None, :], state_next * chosen_8[None, :], 0.0), axis=1) * scale).to(IO),
+                     (tl.sum(tl.where(dim_real[None, :], state_next * chosen_8[None, :], 0.0), axis=1)
+                      * scale).to(CONTENT),
                      mask=vdim_ok)
             state = state_next
 
@@ -915,7 +919,7 @@ def read(pool_ptr, slots_ptr, found_ptr, tasks, heads, group_size, slots, pool_s
         slot_live = (tl.cast(slots_2, tl.int64) >= 0) & (tl.cast(slots_2, tl.int64) < slots)
         slot_at = tl.cast(tl.where(slot_live, tl.cast(slots_2, tl.int64), 0), tl.int64)
         pool_base = pool_ptr + vhead * KEY_DIM * VALUE_DIM
-        # form (spec.py:182)
+        # form (spec.py:183)
         pool = tl.load(pool_base + slot_at * pool_slot_stride + dim[:, None] * VALUE_DIM + vdim[None, :],
                        mask=dim_ok[:, None] & (tl.arange(0, VDIM_BLOCK) < tl.where(slot_live, VALUE_DIM, 0))[None, :],
                        other=0.0)
@@ -947,6 +951,6 @@ def write(new_ptr, slots_ptr, pool_ptr, tasks, heads, group_size, slots, new_seq
         slot_live = (tl.cast(slots_2, tl.int64) >= 0) & (tl.cast(slots_2, tl.int64) < slots)
         slot_at = tl.cast(tl.where(slot_live, tl.cast(slots_2, tl.int64), 0), tl.int64)
         pool_base = pool_ptr + vhead * KEY_DIM * VALUE_DIM
-        # form (spec.py:187)
+        # form (spec.py:188)
         tl.store(pool_base + slot_at * pool_slot_stride + dim[:, None] * VALUE_DIM + vdim[None, :], new.to(KEPT),
                  mask=dim_ok[:, None] & (tl.arange(0, VDIM_BLOCK) < tl.where(slot_live, VALUE_DIM, 0))[None, :])

@@ -17,7 +17,7 @@ def run(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_bias
         HAS_BOUND: tl.constexpr, L2_NORM: tl.constexpr, EPS_OUTSIDE: tl.constexpr, BETA_LOGITS: tl.constexpr,
         HAS_START: tl.constexpr, KEEPS: tl.constexpr, DIM_BLOCK: tl.constexpr, VDIM_BLOCK: tl.constexpr):
     VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
-    IO: tl.constexpr = q_ptr.dtype.element_ty
+    CONTENT: tl.constexpr = v_ptr.dtype.element_ty
     task = tl.program_id(0)
     sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads, tl.int64)
     head = tl.cast(task // VDIM_BLOCKS // group_size % heads, tl.int64)
@@ -135,11 +135,11 @@ def run(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_bias
         k = tl.load(k_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
         if L2_NORM:
             if EPS_OUTSIDE:
-                # step (spec.py:53)
+                # step (spec.py:54)
                 square = tl.sum(k * k)
                 chosen_6 = 1.0 / (tl.sqrt(square) + 1e-06)
             else:
-                # step (spec.py:53)
+                # step (spec.py:54)
                 square = tl.sum(k * k)
                 chosen_6 = tl.rsqrt(square + 1e-06)
             key = k * chosen_6
@@ -148,7 +148,7 @@ def run(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_bias
         v_base = (v_ptr + token_row * v_sequence_stride + (token_begin + token) * v_token_stride
                   + (head * group_size + group) * VALUE_DIM)
         v = tl.load(v_base + vdim, mask=vdim_ok, other=0.0).to(tl.float32)
-        # step (spec.py:53)
+        # step (spec.py:54)
         error = v - tl.sum(tl.where(dim_ok, decayed * key, 0.0), axis=0, keep_dims=True)
         if HAS_BETA:
             if BETA_LOGITS:
@@ -167,11 +167,11 @@ def run(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_bias
         q = tl.load(q_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
         if L2_NORM:
             if EPS_OUTSIDE:
-                # step (spec.py:53)
+                # step (spec.py:54)
                 square = tl.sum(q * q)
                 chosen_10 = 1.0 / (tl.sqrt(square) + 1e-06)
             else:
-                # step (spec.py:53)
+                # step (spec.py:54)
                 square = tl.sum(q * q)
                 chosen_10 = tl.rsqrt(square + 1e-06)
             chosen_9 = q * chosen_10
@@ -179,12 +179,12 @@ def run(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_bias
             chosen_9 = q
         o_base = o_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
         tl.store(o_base + vdim,
-                 (tl.sum(tl.where(dim_ok, state_next * chosen_9, 0.0), axis=0, keep_dims=True) * scale).to(IO),
+                 (tl.sum(tl.where(dim_ok, state_next * chosen_9, 0.0), axis=0, keep_dims=True) * scale).to(CONTENT),
                  mask=vdim_ok)
         state = state_next
     if KEEPS:
         end_base = end_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
-        # finish (spec.py:53)
+        # finish (spec.py:54)
         tl.store(end_base + dim * VALUE_DIM + vdim, state, mask=dim_ok & vdim_ok)
 
 
@@ -200,7 +200,7 @@ def advance(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_
             VDIM_BLOCK: tl.constexpr):
     VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
     idle_slot = tl.cast(idle_slot, tl.int64)
-    IO: tl.constexpr = q_ptr.dtype.element_ty
+    CONTENT: tl.constexpr = v_ptr.dtype.element_ty
     KEPT: tl.constexpr = pool_ptr.dtype.element_ty
     task = tl.program_id(0)
     sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads, tl.int64)
@@ -248,7 +248,7 @@ def advance(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_
     slot_live = (first >= 0) & (first < slots)
     slot_at = tl.cast(tl.where(slot_live, first, 0), tl.int64)
     pool_base = pool_ptr + (head * group_size + group) * KEY_DIM * VALUE_DIM
-    # form (spec.py:74)
+    # form (spec.py:75)
     pool = tl.load(pool_base + slot_at * pool_slot_stride + dim[:, None] * VALUE_DIM + vdim[None, :],
                    mask=tl.where(slot_live, dim_ok[:, None] & vdim_ok[None, :], False), other=0.0)
     state = pool.to(tl.float32)
@@ -349,11 +349,11 @@ def advance(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_
         k = tl.load(k_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
         if L2_NORM:
             if EPS_OUTSIDE:
-                # step (spec.py:74)
+                # step (spec.py:75)
                 square = tl.sum(k * k, axis=0)
                 chosen_5 = 1.0 / (tl.sqrt(square) + 1e-06)
             else:
-                # step (spec.py:74)
+                # step (spec.py:75)
                 square = tl.sum(k * k, axis=0)
                 chosen_5 = tl.rsqrt(square + 1e-06)
             key = k * chosen_5
@@ -362,7 +362,7 @@ def advance(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_
         v_base = (v_ptr + token_row * v_sequence_stride + (token_begin + token) * v_token_stride
                   + (head * group_size + group) * VALUE_DIM)
         v = tl.load(v_base + vdim, mask=vdim_ok, other=0.0).to(tl.float32)
-        # step (spec.py:74)
+        # step (spec.py:75)
         error = v - tl.sum(tl.where(dim_ok[:, None], decayed * key[:, None], 0.0), axis=0)
         if HAS_BETA:
             if BETA_LOGITS:
@@ -413,11 +413,11 @@ def advance(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_
         q = tl.load(q_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
         if L2_NORM:
             if EPS_OUTSIDE:
-                # step (spec.py:74)
+                # step (spec.py:75)
                 square = tl.sum(q * q, axis=0)
                 chosen_9 = 1.0 / (tl.sqrt(square) + 1e-06)
             else:
-                # step (spec.py:74)
+                # step (spec.py:75)
                 square = tl.sum(q * q, axis=0)
                 chosen_9 = tl.rsqrt(square + 1e-06)
             chosen_8 = q * chosen_9
@@ -425,7 +425,7 @@ def advance(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_
             chosen_8 = q
         o_base = o_ptr + ((token_at_2 * heads + head) * group_size + group) * VALUE_DIM
         tl.store(o_base + vdim,
-                 (tl.sum(tl.where(dim_ok[:, None], state_next * chosen_8[:, None], 0.0), axis=0) * scale).to(IO),
+                 (tl.sum(tl.where(dim_ok[:, None], state_next * chosen_8[:, None], 0.0), axis=0) * scale).to(CONTENT),
                  mask=vdim_ok)
         state = state_next
 
@@ -440,7 +440,7 @@ def run_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr,
                 BETA_LOGITS: tl.constexpr, HAS_START: tl.constexpr, KEEPS: tl.constexpr, DIM_BLOCK: tl.constexpr,
                 VDIM_BLOCK: tl.constexpr):
     VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
-    IO: tl.constexpr = q_ptr.dtype.element_ty
+    CONTENT: tl.constexpr = v_ptr.dtype.element_ty
     task = tl.program_id(0)
     sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads, tl.int64)
     head = tl.cast(task // VDIM_BLOCKS // group_size % heads, tl.int64)
@@ -558,11 +558,11 @@ def run_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr,
         k = tl.load(k_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
         if L2_NORM:
             if EPS_OUTSIDE:
-                # step (spec.py:53)
+                # step (spec.py:54)
                 square = tl.sum(k * k)
                 chosen_6 = 1.0 / (tl.sqrt(square) + 1e-06)
             else:
-                # step (spec.py:53)
+                # step (spec.py:54)
                 square = tl.sum(k * k)
                 chosen_6 = tl.rsqrt(square + 1e-06)
             key = k * chosen_6
@@ -571,7 +571,7 @@ def run_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr,
         v_base = (v_ptr + token_row * v_sequence_stride + (token_begin + token) * v_token_stride
                   + (head * group_size + group) * VALUE_DIM)
         v = tl.load(v_base + vdim, mask=vdim_ok, other=0.0).to(tl.float32)
-        # step (spec.py:53)
+        # step (spec.py:54)
         error = v - tl.sum(tl.where(dim_ok, decayed * key, 0.0), axis=1, keep_dims=True)
         if HAS_BETA:
             if BETA_LOGITS:
@@ -590,11 +590,11 @@ def run_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr,
         q = tl.load(q_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
         if L2_NORM:
             if EPS_OUTSIDE:
-                # step (spec.py:53)
+                # step (spec.py:54)
                 square = tl.sum(q * q)
                 chosen_10 = 1.0 / (tl.sqrt(square) + 1e-06)
             else:
-                # step (spec.py:53)
+                # step (spec.py:54)
                 square = tl.sum(q * q)
                 chosen_10 = tl.rsqrt(square + 1e-06)
             chosen_9 = q * chosen_10
@@ -602,12 +602,12 @@ def run_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr,
             chosen_9 = q
         o_base = o_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
         tl.store(o_base + vdim,
-                 (tl.sum(tl.where(dim_ok, state_next * chosen_9, 0.0), axis=1, keep_dims=True) * scale).to(IO),
+                 (tl.sum(tl.where(dim_ok, state_next * chosen_9, 0.0), axis=1, keep_dims=True) * scale).to(CONTENT),
                  mask=vdim_ok)
         state = state_next
     if KEEPS:
         end_base = end_ptr + ((sequence * heads + head) * group_size + group) * VALUE_DIM * KEY_DIM
-        # finish (spec.py:53)
+        # finish (spec.py:54)
         tl.store(end_base + vdim * KEY_DIM + dim, state, mask=vdim_ok & dim_ok)
 
 
@@ -624,7 +624,7 @@ def advance_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_
                     VDIM_BLOCK: tl.constexpr):
     VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
     idle_slot = tl.cast(idle_slot, tl.int64)
-    IO: tl.constexpr = q_ptr.dtype.element_ty
+    CONTENT: tl.constexpr = v_ptr.dtype.element_ty
     KEPT: tl.constexpr = pool_ptr.dtype.element_ty
     task = tl.program_id(0)
     sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads, tl.int64)
@@ -672,7 +672,7 @@ def advance_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_
     slot_live = (first >= 0) & (first < slots)
     slot_at = tl.cast(tl.where(slot_live, first, 0), tl.int64)
     pool_base = pool_ptr + (head * group_size + group) * VALUE_DIM * KEY_DIM
-    # form (spec.py:74)
+    # form (spec.py:75)
     pool = tl.load(pool_base + slot_at * pool_slot_stride + vdim[:, None] * KEY_DIM + dim[None, :],
                    mask=tl.where(slot_live, vdim_ok[:, None] & dim_ok[None, :], False), other=0.0)
     state = pool.to(tl.float32)
@@ -773,11 +773,11 @@ def advance_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_
         k = tl.load(k_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
         if L2_NORM:
             if EPS_OUTSIDE:
-                # step (spec.py:74)
+                # step (spec.py:75)
                 square = tl.sum(k * k, axis=0)
                 chosen_5 = 1.0 / (tl.sqrt(square) + 1e-06)
             else:
-                # step (spec.py:74)
+                # step (spec.py:75)
                 square = tl.sum(k * k, axis=0)
                 chosen_5 = tl.rsqrt(square + 1e-06)
             key = k * chosen_5
@@ -786,7 +786,7 @@ def advance_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_
         v_base = (v_ptr + token_row * v_sequence_stride + (token_begin + token) * v_token_stride
                   + (head * group_size + group) * VALUE_DIM)
         v = tl.load(v_base + vdim, mask=vdim_ok, other=0.0).to(tl.float32)
-        # step (spec.py:74)
+        # step (spec.py:75)
         error = v - tl.sum(tl.where(dim_ok[None, :], decayed * key[None, :], 0.0), axis=1)
         if HAS_BETA:
             if BETA_LOGITS:
@@ -837,11 +837,11 @@ def advance_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_
         q = tl.load(q_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
         if L2_NORM:
             if EPS_OUTSIDE:
-                # step (spec.py:74)
+                # step (spec.py:75)
                 square = tl.sum(q * q, axis=0)
                 chosen_9 = 1.0 / (tl.sqrt(square) + 1e-06)
             else:
-                # step (spec.py:74)
+                # step (spec.py:75)
                 square = tl.sum(q * q, axis=0)
                 chosen_9 = tl.rsqrt(square + 1e-06)
             chosen_8 = q * chosen_9
@@ -849,7 +849,7 @@ def advance_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_
             chosen_8 = q
         o_base = o_ptr + ((token_at_2 * heads + head) * group_size + group) * VALUE_DIM
         tl.store(o_base + vdim,
-                 (tl.sum(tl.where(dim_ok[None, :], state_next * chosen_8[None, :], 0.0), axis=1) * scale).to(IO),
+                 (tl.sum(tl.where(dim_ok[None, :], state_next * chosen_8[None, :], 0.0), axis=1) * scale).to(CONTENT),
                  mask=vdim_ok)
         state = state_next
 
@@ -872,7 +872,7 @@ def read(pool_ptr, slots_ptr, found_ptr, heads, group_size, slots, pool_slot_str
     slot_live = (tl.cast(slots_2, tl.int64) >= 0) & (tl.cast(slots_2, tl.int64) < slots)
     slot_at = tl.cast(tl.where(slot_live, tl.cast(slots_2, tl.int64), 0), tl.int64)
     pool_base = pool_ptr + vhead * KEY_DIM * VALUE_DIM
-    # form (spec.py:182)
+    # form (spec.py:183)
     pool = tl.load(pool_base + slot_at * pool_slot_stride + dim[:, None] * VALUE_DIM + vdim[None, :],
                    mask=tl.where(slot_live, dim_ok[:, None] & vdim_ok[None, :], False), other=0.0)
     found_base = found_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
@@ -903,6 +903,6 @@ def write(new_ptr, slots_ptr, pool_ptr, heads, group_size, slots, new_sequence_s
     slot_live = (tl.cast(slots_2, tl.int64) >= 0) & (tl.cast(slots_2, tl.int64) < slots)
     slot_at = tl.cast(tl.where(slot_live, tl.cast(slots_2, tl.int64), 0), tl.int64)
     pool_base = pool_ptr + vhead * KEY_DIM * VALUE_DIM
-    # form (spec.py:187)
+    # form (spec.py:188)
     tl.store(pool_base + slot_at * pool_slot_stride + dim[:, None] * VALUE_DIM + vdim[None, :], new.to(KEPT),
              mask=tl.where(slot_live, dim_ok[:, None] & vdim_ok[None, :], False))

@@ -29,6 +29,7 @@ class Problem(NamedTuple):
     drafts: int = 0
     drafts_shape: tuple = ()  # as the caller's tensors have it
     io: torch.dtype = torch.bfloat16
+    content: torch.dtype = torch.bfloat16
     kept: torch.dtype = torch.float32
     gate: torch.dtype = torch.float32
     strength: torch.dtype = torch.bfloat16
@@ -47,7 +48,7 @@ def run(device: Device, problem: Problem, q, k, v, g, gk, gv, beta, A_log, dt_bi
     v = dense(v, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size, problem.value_dim), 2)
     o = device.filled((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size,
                        problem.value_dim),
-                      problem.io, 0.0 if problem.tokens_packing.packed else None)
+                      problem.content, 0.0 if problem.tokens_packing.packed else None)
     end = (device.empty((problem.batch_size, problem.heads, problem.group_size, problem.key_dim, problem.value_dim),
                         torch.float32)
            if keeps else None)
@@ -89,7 +90,7 @@ def advance(device: Device, problem: Problem, q, k, v, g, gk, gv, beta, A_log, d
                              (problem.slots, problem.heads, problem.group_size, problem.key_dim, problem.value_dim), 1)
     o = device.filled((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size,
                        problem.value_dim),
-                      problem.io, 0.0 if problem.tokens_packing.packed else None)
+                      problem.content, 0.0 if problem.tokens_packing.packed else None)
     if device.target == "ascend":
         size = rules.sizes(rules.advance_ascend, problem, device, problem.key_dim, problem.value_dim)
         tasks = problem.batch_size * problem.heads * problem.group_size * cdiv(problem.value_dim, size.vdim_block)
@@ -130,7 +131,7 @@ def run_v_first(device: Device, problem: Problem, q, k, v, g, gk, gv, beta, A_lo
     v = dense(v, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size, problem.value_dim), 2)
     o = device.filled((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size,
                        problem.value_dim),
-                      problem.io, 0.0 if problem.tokens_packing.packed else None)
+                      problem.content, 0.0 if problem.tokens_packing.packed else None)
     end = (device.empty((problem.batch_size, problem.heads, problem.group_size, problem.value_dim, problem.key_dim),
                         torch.float32)
            if keeps else None)
@@ -172,7 +173,7 @@ def advance_v_first(device: Device, problem: Problem, q, k, v, g, gk, gv, beta, 
                              (problem.slots, problem.heads, problem.group_size, problem.value_dim, problem.key_dim), 1)
     o = device.filled((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size,
                        problem.value_dim),
-                      problem.io, 0.0 if problem.tokens_packing.packed else None)
+                      problem.content, 0.0 if problem.tokens_packing.packed else None)
     if device.target == "ascend":
         size = rules.sizes(rules.advance_v_first_ascend, problem, device, problem.key_dim, problem.value_dim)
         tasks = problem.batch_size * problem.heads * problem.group_size * cdiv(problem.value_dim, size.vdim_block)

@@ -11,14 +11,14 @@ from ..sizing import block, borrow, choose, enough_warps, power_of_two
 def run_ascend(key_dim: int, value_dim: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     dim_block = block(key_dim, 1)
     vdim_block = block(value_dim, 16, 128,
-                       (-2*dim_block*itemsize - 32*dim_block - withheld + 163800) // (18*dim_block + 2*itemsize + 28))
+                       (-2*dim_block*itemsize - 32*dim_block - withheld + 163800) // (18*dim_block + 36))
     return dict(dim_block=dim_block, vdim_block=vdim_block)
 
 
 def advance_ascend(key_dim: int, value_dim: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     dim_block = block(key_dim, 1)
     vdim_block = block(value_dim, 16, 128,
-                       (-2*dim_block*itemsize - 32*dim_block - withheld + 163764) // (18*dim_block + 2*itemsize + 28))
+                       (-2*dim_block*itemsize - 32*dim_block - withheld + 163764) // (18*dim_block + 36))
     return dict(dim_block=dim_block, vdim_block=vdim_block)
 
 
@@ -26,7 +26,7 @@ def run_v_first_ascend(key_dim: int, value_dim: int, itemsize: int, vector_cores
                        withheld: int = 0) -> dict[str, int]:
     dim_block = block(key_dim, 16)
     vdim_block = block(value_dim, 1, 128,
-                       (-2*dim_block*itemsize - 32*dim_block - withheld + 163800) // (18*dim_block + 2*itemsize + 28))
+                       (-2*dim_block*itemsize - 32*dim_block - withheld + 163800) // (18*dim_block + 36))
     return dict(dim_block=dim_block, vdim_block=vdim_block)
 
 
@@ -34,7 +34,7 @@ def advance_v_first_ascend(key_dim: int, value_dim: int, itemsize: int, vector_c
                            withheld: int = 0) -> dict[str, int]:
     dim_block = block(key_dim, 16)
     vdim_block = block(value_dim, 1, 128,
-                       (-2*dim_block*itemsize - 32*dim_block - withheld + 163764) // (18*dim_block + 2*itemsize + 28))
+                       (-2*dim_block*itemsize - 32*dim_block - withheld + 163764) // (18*dim_block + 36))
     return dict(dim_block=dim_block, vdim_block=vdim_block)
 
 

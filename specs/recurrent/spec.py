@@ -11,6 +11,7 @@ draft = axis("drafts", dynamic=True, rank=(0, 1), at_most=1024, typical=1)
 vhead = head * group
 
 io = dtype(bf16, f16, f32)
+content = dtype(bf16, f16, f32)
 kept = dtype(f32, bf16, f16)
 gate = dtype(f32, bf16, f16)
 strength = dtype(bf16, f16, f32)
@@ -18,7 +19,7 @@ rate = dtype(f32, bf16, f16)
 shift = dtype(f32, bf16, f16)
 index = dtype(i32, i64)
 
-Keys, Values = io[sequence, token, head, dim], io[sequence, token, vhead, vdim]
+Keys, Values = io[sequence, token, head, dim], content[sequence, token, vhead, vdim]
 Beta = Optional[strength[sequence, token, vhead]]
 HeadGate, KeyGate = Optional[gate[sequence, token, vhead]], Optional[gate[sequence, token, vhead, dim]]
 ValueGate = Optional[gate[sequence, token, vhead, vdim]]
