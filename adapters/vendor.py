@@ -145,8 +145,8 @@ def heads_last(lse: Tensor) -> Tensor:
     return lse.squeeze(-1).unsqueeze(-3)
 
 
-def wants_gradient(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+def wants_gradient(*given: object) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in given)
 
 
 class _Barrier(torch.autograd.Function):

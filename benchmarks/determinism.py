@@ -1,10 +1,12 @@
-"""Times each backward that adds atomically on a GPU, as it is and with its adds in order."""
+"""Times each backward that adds atomically on a GPU, as it is and in order, and keeps the results."""
 
+import json
 from functools import partial
 
 import torch
 from suite import FOLDER
 
+from cubeloom.codegen.project import write_files
 from cubeloom.codegen.trials.bench import device_time
 from cubeloom.codegen.trials.cases import Case, forward_backward, make_cotangents
 from cubeloom.codegen.trials.subject import load_subject
@@ -38,8 +40,10 @@ def times(name: str) -> list[float]:
     return found
 
 
+def main() -> None:
+    results = {"device": torch.cuda.get_device_name(), "ms": {name: times(name) for name in OPERATORS}}
+    write_files({FOLDER / "results.ordered.json": json.dumps(results) + "\n"})
+
+
 if __name__ == "__main__":
-    print(f"{torch.cuda.get_device_name()}, in ms: as it is, reproducible, and their ratio")
-    for name in OPERATORS:
-        usual, ordered = times(name)
-        print(f"{name:48}{usual:8.3f}{ordered:8.3f}{ordered / usual:6.2f}")
+    main()

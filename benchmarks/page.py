@@ -20,6 +20,11 @@ HEADINGS = (
     *("Measured on", "Ours (device)", "Peer (device)", "Speed-up (device)", "GPU floor"),
     *("Modelled: ours", "fla", "Ascend floor"),
 )
+BESIDE_FLOOR = (
+    *("Shape", "Pass"),
+    *("Measured: ours", "Peer", "Speed-up", "GPU floor"),
+    *("Modelled: ours", "Ascend floor", "Over the floor"),
+)
 
 
 class Line(NamedTuple):
@@ -62,7 +67,7 @@ def _measured(row: dict[str, Any], times: dict[str, Any]) -> dict[str, Any]:
 def lines() -> Iterator[Line]:
     """The passes that the GPU has timed. An indexer's loss forms its gradients in the forward."""
     gpu, ascend = stored("cuda"), stored("ascend")
-    for entry in SUITE:
+    for entry in (each for each in SUITE if not each.table):
         for name, passes in PASSES.items():
             if times := gpu.get(entry.key, {}).get("_".join(passes)):
                 yield Line(entry, name, _measured(gpu[entry.key], times), _modelled(ascend[entry.key], passes))
@@ -113,13 +118,23 @@ def _plain_maths() -> Iterator[list[str]]:
         yield cells
 
 
+def _us(time: float) -> str:
+    return f"{1000 * time:.{1 if time < 0.1 else 0}f}"
+
+
 def _beside_floor(table: str) -> Iterator[list[str]]:
-    ascend = stored("ascend")
+    gpu, ascend = stored("cuda"), stored("ascend")
     for entry, (name, passes) in product((each for each in SUITE if each.table == table), PASSES.items()):
-        if passes[-1] in ascend[entry.key]:
-            ours, floor = (1000 * _modelled(ascend[entry.key], passes)[each] for each in ("ours", "floor"))
-            labels = [entry.title, entry.label] if name == "F" else ["", ""]
-            yield [*labels, name, f"{ours:.0f}", f"{floor:.1f}", f"{ours / floor:.2f}"]
+        if not (times := gpu[entry.key].get("_".join(passes))):
+            continue
+        model, times = _modelled(ascend[entry.key], passes), _measured(gpu[entry.key], times)
+        peer = times["best_device"]
+        yield [
+            *([entry.title, entry.label] if name == "F" else ["", ""]),
+            *(name, _us(times["device_ms"])),
+            *([f"{times['device_name']} {_us(peer)}", _ratio(peer / times["device_ms"])] if peer else ["", ""]),
+            *(_us(times["floor_ms"]), _us(model["ours"]), _us(model["floor"]), f"{model['ours'] / model['floor']:.2f}"),
+        ]
 
 
 def page() -> str:
@@ -149,7 +164,10 @@ def page() -> str:
     )
     text = _with_table(text, headings, _plain_maths())
     for table in ("Small operator", "Step"):
-        text = _with_table(text, (table, "Shape", "Pass", "Modelled, us", "Floor, us", "Ratio"), _beside_floor(table))
+        text = _with_table(text, (table, *BESIDE_FLOOR), _beside_floor(table))
+    ordered = json.loads((FOLDER / "results.ordered.json").read_text())["ms"]
+    backwards = ((f"`{name}`", _ms(usual), _ms(ms), f"{ms / usual:.2f}") for name, (usual, ms) in ordered.items())
+    text = _with_table(text, ("Backward of", "As it is", "Reproducible", "Ratio"), backwards)
     text = _with_table(text, ("Forward call", "A new shape, us", "Repeated, us", "Over `torch.add`"), calls)
     return _with_table(
         text, ("Forward of", "Chip", "Ours, modelled", "At the model's worst error", "Theirs, measured"), beside

@@ -155,16 +155,16 @@ def _give_log(device: Device, turn: Turn, each: Logged) -> None:
     turn.stand_ins[key] = (device.zeros if each.is_partial else device.empty)((size,), torch.float32)
 
 
-def _launch(device: Device, kernel: object, tasks: int, *args: object, columns: int) -> None:
+def _launch(device: Device, kernel: object, tasks: int, *args: object, **sizes: int) -> None:
     programs = min(tasks, 2 * device.cores) if device.target == "ascend" else tasks
-    rows = min(TILE // columns, 16 if kernel is add_rows else 256)
-    device.launch(kernel, tasks, programs, *args, tasks, ROWS=rows, COLUMNS=columns)
+    device.launch(kernel, tasks, programs, *args, tasks, **sizes)
 
 
 def _add_copies(device: Device, copies: torch.Tensor, total: torch.Tensor) -> None:
     (count, pitch), size = copies.shape, total.numel()
     columns = min(power_of_two(cdiv(pitch, 2 * device.cores), 32), 2048)
-    _launch(device, add_copies, cdiv(size, columns), copies, total, count, pitch, size, columns=columns)
+    sizes = {"ROWS": min(TILE // columns, 256), "COLUMNS": columns}
+    _launch(device, add_copies, cdiv(size, columns), copies, total, count, pitch, size, **sizes)
 
 
 def _add_log(device: Device, turn: Turn, each: Logged, room: int) -> None:
@@ -178,10 +178,13 @@ def _add_log(device: Device, turn: Turn, each: Logged, room: int) -> None:
     places, order = marks[:, :room].flatten().to(kind).sort(stable=True)
     entries = order.int() if room == marks.shape[1] else (order + order // (room * each.block) * each.block).int()
     bounds = torch.searchsorted(places, torch.arange(end + 1, dtype=kind, device=device.place), out_int32=True)
-    columns = min(power_of_two(each.width, 32), MOST_COLUMNS)
+    if device.target == "ascend":
+        sizes = {"ROWS": 16, "COLUMNS": min(power_of_two(each.width, 32), MOST_COLUMNS)}
+    else:  # narrow tasks, since a few destinations can have most of the rows
+        sizes = {"ROWS": 32, "COLUMNS": min(power_of_two(each.width, 32), 128), "num_warps": 1}
     for number, target in enumerate(each.targets):
         given = turn.tensor(each.targets[0]), entries, bounds, target, number, count, each.width
-        _launch(device, add_rows, rows[number] * cdiv(each.width, columns), *given, columns=columns)
+        _launch(device, add_rows, rows[number] * cdiv(each.width, sizes["COLUMNS"]), *given, **sizes)
 
 
 @triton.jit(do_not_specialize=["count", "size", "tasks"])

@@ -168,7 +168,9 @@ def test_other_kernels_compile_for_sm90_and_fit(toys, kernel):
 
 
 @pytest.mark.skipif(not device.is_known_triton(), reason="needs Gluon")
-@pytest.mark.parametrize("family, kernel", [("sparse_mla", "dq_dkv"), ("gated_delta", "chunk_gradients")])
+@pytest.mark.parametrize(
+    "family, kernel", [("sparse_mla", "dq_dkv"), ("gated_delta", "chunk_gradients"), ("latent_attention", "forward")]
+)
 def test_the_remaining_kernels_compile_for_sm90_and_fit(family, kernel):
     assert_compiles(Subject(read_source(ROOT / "specs" / family), ROOT / "generated"), kernel)
 

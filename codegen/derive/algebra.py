@@ -230,13 +230,13 @@ class Algebra:
             return x
         return self.node(ops.ROUNDED, [x], x.axes, rounding=dtype)
 
-    def reduce(self, op: Op, x: Value, over: Iterable[Axis]) -> Value:
+    def reduce(self, op: Op, x: Value, over: Iterable[Axis], by_terms: bool = True) -> Value:
         """A value that lacks an axis stands for the same number all along it. Sequences go last."""
         for axis in sorted(self.ordered(over)[::-1], key=lambda axis: (axis.dynamic, not axis.ragged)):
-            x = self._reduce(op, x, axis)
+            x = self._reduce(op, x, axis, by_terms)
         return x
 
-    def _reduce(self, op: Op, x: Value, axis: Axis) -> Value:
+    def _reduce(self, op: Op, x: Value, axis: Axis, by_terms: bool = True) -> Value:
         if x.op is ops.JOIN and x.axis == axis:
             found = (self.reduce(op, part, own) for part, (_, own) in zip(x.args, axis.parts, strict=True))
             return reduce(lambda first, second: self.apply(ops.JOINS[op], first, second), found)
@@ -248,7 +248,7 @@ class Algebra:
             inner, outer = self._leaving(x, axis, lambda factor: True)
             if outer:
                 return self.product([self._reduce(op, inner, axis), *outer])
-            if x.op in (ops.ADD, ops.SUB) and any(self._only_by_a_factor(term, axis) for term in x.args):
+            if by_terms and x.op in (ops.ADD, ops.SUB) and any(self._only_by_a_factor(term, axis) for term in x.args):
                 return self.apply(x.op, *(self._reduce(op, term, axis) for term in x.args))
             x = self.narrowed.get(x, x)
         return self.node(op, [x], (each for each in x.axes if each != axis), axis=axis)

@@ -31,7 +31,8 @@ def correction(algebra: Algebra, logits: Logits, g: Value, other: Value, dtype: 
     """What to subtract from the product of `g`, the gradient of the scores, with `other` along the softmax's axes."""
 
     def summed(value: Value) -> Value:
-        return algebra.reduce(ops.SUM, value, logits.axes)
+        """As it stands. Term by term, it would take the forward's total for that of the weights formed again."""
+        return algebra.reduce(ops.SUM, value, logits.axes, by_terms=False)
 
     held = algebra.formula(algebra.as_multiplied(g, other, max(logits.axes, key=lambda axis: axis.typical), dtype))
     found, slope, expected = map(algebra.formula, (logits.gradient, logits.slope, logits.expected))

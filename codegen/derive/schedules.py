@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..graph import Axis, Kernel, Phase, Role, Stage, Value, Walk, cone, ops, optional_inputs
-from ..graph.integers import scattered
+from ..graph.integers import moving_and_fixed
 from ..targets import Target
 from .blocks import COLUMNS, ROWS, usual_blocks
 from .spelling import listed
@@ -73,9 +73,7 @@ def _single_indices(kernel: Kernel) -> Sizes:
     found: Sizes = {}
     reads = [(value.param, value.args) for value in kernel.values if value.op is ops.LOOKUP]
     for param, at in (*reads, *((store.param, store.at) for store in kernel.stores if store.at)):
-        moving = [axis for each in scattered(kernel, param, at) for axis in each.axes]
-        own = kernel.lanes(axis for axis in param.axes if all(axis != each.axis for each in at))
-        others = [*own, *(axis for axis in kernel.indexed_lanes(param, at) if axis not in moving)]
+        moving, others = moving_and_fixed(kernel, param, at)
         if moving and others:
             found |= dict.fromkeys(others if {*others} < {*moving} else moving, "each")
     return found
@@ -149,6 +147,14 @@ def _can_hold(kernel: Kernel, value: Value) -> bool:
     )
 
 
+def _read_first(kernel: Kernel, widest: Sequence[Axis]) -> list[str]:
+    """No load overtakes a store or a sum among warps. So the large ones all start before the first of those."""
+    walked = {walk.axis for walk in kernel.walks if walk.axis in widest}
+    reads = [v for v in kernel.values if v.op is ops.TENSOR and {*widest} <= {*v.axes} and _can_hold(kernel, v)]
+    waits = len(kernel.stores) > 1 or any(value.reduces for value in kernel.values)
+    return list(map(kernel.name_of, reads)) if waits and walked and len(reads) > 1 else []
+
+
 def _on_warps(kernel: Kernel) -> dict[str, str]:
     widest, tiles, whole = _widest(kernel), _by_element(kernel), _whole(kernel)
     fixed = _uncut(kernel, kernel.values) | {axis for carry in kernel.carries for axis in carry.axes}
@@ -156,20 +162,23 @@ def _on_warps(kernel: Kernel) -> dict[str, str]:
         rest = [each for each in whole if each not in tiles]
         if math.prod(a.at_most for a in rest) > 16 * GPU_TILE or math.prod(a.typical for a in rest) > 4 * GPU_TILE:
             tiles[axis] = _auto(GPU_TILE)
-    held = [] if tiles else _held_sums(kernel)
+    held = [] if tiles else [*_held_sums(kernel), *_read_first(kernel, widest)]
     blocks = usual_blocks(kernel.tasks, kernel.loop, widest, multiplies=False)
     first = next((axis for axis in widest if axis in blocks), None)
-    sizes = {axis: _auto(max(blocks[axis] // 2, 1) if axis == first else blocks[axis]) for axis in blocks}
+    sums = [each for each in kernel.results if each.role is Role.SUM and each.name not in held]
+    if first and not (len(kernel.lanes(widest)) == 2 and any(first not in each.axes for each in sums)):
+        blocks[first] = max(blocks[first] // 2, 1)  # unless each block adds atomically, which larger ones do less
     indexed = any(value.op in (ops.GATHER, ops.FETCH, ops.LOOKUP) for value in kernel.values)
-    indexed |= any(store.needs[1:] for store in kernel.stores)
+    indexed |= any(store.tests for store in kernel.stores)
     row = [a for a in whole if a.at_most > SHORT and widest[-1] == a not in _uncut(kernel, kernel.values)]
     return {
-        "block": _table({axis: sizes[axis] for axis in _last_first(blocks, widest)}),
+        "block": _table({axis: _auto(blocks[axis]) for axis in _last_first(blocks, widest)}),
         "tile": _table(tiles),
         "hold": listed(held) if held else "",
         "last": widest[-1].name if any(len(value.axes) > 2 for value in kernel.values) and not indexed else "",
         "two_powers": row[0].name if row and not (tiles or indexed) else "",
         "warps": "per_thread(32)",
+        "stages": "3" if any(walk.blocked for walk in kernel.loop) and not (tiles or indexed) else "",
     }
 
 

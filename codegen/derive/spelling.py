@@ -134,7 +134,7 @@ class _Speller:
             outer, self.lines, before = self.lines, [], dict(self.known)
             roots = [
                 *map(value_of, step.jobs),
-                *(each for job in step.jobs if isinstance(job, Store) for each in job.needs[1:]),
+                *(each for job in step.jobs if isinstance(job, Store) for each in job.tests),
             ]
             formed = [each for each in cone(roots, self._is_given) if each not in before]
             uses = Counter(each for value in formed for each in value.args) + Counter(roots)
@@ -192,7 +192,7 @@ class _Speller:
 
     def _store(self, store: Store) -> str:
         value = self.spell(store.value)
-        if tests := store.needs[1:]:
+        if tests := store.tests:
             return f"scatter{'_add' * bool(store.live)}({store.param.name}, {value}, {self._indices(tests)})"
         if store.targets:
             return f"scatter_add({', '.join(each.name for each in store.targets)}, {value})"

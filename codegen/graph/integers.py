@@ -174,3 +174,10 @@ def scattered(kernel: Kernel, param: Param, at: Sequence[Value]) -> list[Value]:
         return bool(as_run(test.args[0])) and test.axes[0] not in rest and test.axis not in kernel.windows
 
     return [test for test in at if test.axes and not is_slice(test)]
+
+
+def moving_and_fixed(kernel: Kernel, param: Param, at: Sequence[Value]) -> tuple[list[Axis], list[Axis]]:
+    """Of an access by index: the axes along which it is scattered, and the others of its tile."""
+    moving = [axis for each in scattered(kernel, param, at) for axis in each.axes]
+    own = kernel.lanes(axis for axis in param.axes if all(axis != each.axis for each in at))
+    return moving, [*own, *(axis for axis in kernel.indexed_lanes(param, at) if axis not in moving)]

@@ -83,8 +83,13 @@ class Store:
     at: tuple[Value, ...] = ()  # for a plain store by index: `within(index, axis)` of each axis that is indexed
 
     @property
+    def tests(self) -> tuple[Value, ...]:
+        """Those of its indices."""
+        return *filter(None, [self.live]), *self.at
+
+    @property
     def needs(self) -> tuple[Value, ...]:
-        return self.value, *filter(None, [self.live]), *self.at
+        return self.value, *self.tests
 
 
 @dataclass(eq=False)
@@ -274,9 +279,7 @@ class Kernel:
     @cached_property
     def values(self) -> list[Value]:
         """Everything that reaches a result, operands first."""
-        return cone(
-            [*(store.value for store in self.stores), *(each for store in self.stores for each in store.needs[1:])]
-        )
+        return cone([*(store.value for store in self.stores), *(each for store in self.stores for each in store.tests)])
 
     def lane_axes(self) -> list[Axis]:
         stored = (axis for store in self.stores for axis in self.store_axes(store))

@@ -88,7 +88,7 @@ def _made(axis: Axis, call: Call, known: Mapping[str, Kind]) -> dict[str, Kind]:
         stores, adds = kernel.stores_to(result), result.role is Role.SUM
         roots = [_summand(store.value) if adds else store.value for store in stores]
         if _goes_along(kernel, axis) or is_wrong(
-            [*roots, *bounds, *(each for store in stores for each in store.needs[1:])]
+            [*roots, *bounds, *(each for store in stores for each in store.tests)]
         ):
             return Kind.WRONG
         walked = any(_is_in(axis, walk.axis) for walk in kernel.walks)

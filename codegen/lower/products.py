@@ -94,13 +94,22 @@ def result_axes(cx: Context, product: Value) -> tuple[Axis, ...]:
     return cx.unit.dimensions(next(layouts))
 
 
+def is_in_pieces(cx: Context, product: Value) -> bool:
+    """The last bit of a large logit shows in its exponential, and a backward must find the forward's again."""
+    if not (cx.needs("logits_in_pieces") and "f32" in operand_type(product).choices):
+        return False
+    powers = (value for value in cx.kernel.values if value.op is graph.EXP)
+    return product in cone(powers, lambda each: each.op is graph.DOT or each.op is graph.CARRY)
+
+
 def dot(cx: Context, product: Value, total: Tile | None = None) -> Tile:
     rows, columns = total.axes if total else result_axes(cx, product)
     left, right = product.args if rows in product.args[0].axes else reversed(product.args)
     a = align(cx, operand(cx, left, product), (rows, product.axis))
     b = align(cx, operand(cx, right, product), (product.axis, columns))
     tiles = [a, b, *filter(None, [total])]
-    formed = ops.dot(*(each.expr for each in tiles), shape=shape(cx, (rows, columns)) if cx.plan.groups else None)
+    form = ops.dot_in_pieces if is_in_pieces(cx, product) else ops.dot
+    formed = form(*(each.expr for each in tiles), shape=shape(cx, (rows, columns)) if cx.plan.groups else None)
     formed = formed if product.dtype == F32 else formed.with_options(out_dtype=product.dtype)
     return Tile(formed, (rows, columns), product.dtype, cx.deepest(*(each.scope for each in tiles)))
 

@@ -13,7 +13,7 @@ from .lanes import copies, shape
 from .loops import in_parts, parts
 from .padding import with_identity
 from .positions import element_type, point, scope_of, tile_size
-from .products import dot, result_axes
+from .products import dot, is_in_pieces, result_axes
 from .values import align, convert, key, named, uniform
 
 LONG_PRODUCT = 2048
@@ -152,6 +152,11 @@ def _with_part(cx: Context, total: Tile, summands: list[Value]) -> Iterator[Expr
         yield dot(cx, inner, total).expr
     elif first.op is not graph.DOT:
         yield apply(graph.JOINS[first.op], [total.expr, align(cx, reduce(cx, first), total.axes).expr])
+    elif _is_long(cx, first) and is_in_pieces(cx, first):
+        for term in summands:
+            added = dot(cx, term, total).expr
+            assert isinstance(added, Apply)
+            yield added.with_options(ADD_OUTSIDE=True) if added.op is ops.dot_in_pieces else added
     elif _is_long(cx, first):
         product = dot(cx, first)
         assert isinstance(product.expr, Apply)

@@ -36,6 +36,8 @@ def _walk_rows(cx: Context) -> None:
     # For a `fold` the loop runs on past the block, and may leave the sequence.
     loop = _stand_at(cx.nested().in_loop(), step, step < cx.fact("rows", slide.axis) if folds else None)
     loop.scope.sources |= {value: partial(_tap, value=value, kept=kept[value]) for value in unfolds}
+    for value in unfolds:
+        get(loop, value)  # before any branch, each of which would read the row again
     for value in folds:
         _fold(loop, value, kept[value], step)
     work = partial(run, effects=taps.row_effects(loop))

@@ -162,8 +162,12 @@ def scatter(cx: Context, store: Store, tile: Tile) -> None:
         cx.add(Write(chain_base(cx, store.targets) + lane.index, tile.expr, lane.index < stop, True), stage=store.stage)
         return
     tile = tile if isinstance(tile.expr, Symbol) else named(cx, tile, "addend")
-    ways = [partial(way, store=store, tile=tile) for way in (log_rows, _add_rows)]
-    cx.branch(cx.fact("ordered"), *ways) if is_logged(cx, store) else ways[1](cx)
+    if not is_logged(cx, store):
+        _add_rows(cx, store, tile)
+        return
+    if not cx.needs("scatter_by_row"):
+        destinations(cx, store).tile()  # within the branch, the list would be read again for each tile of the rows
+    cx.branch(cx.fact("ordered"), *(partial(way, store=store, tile=tile) for way in (log_rows, _add_rows)))
 
 
 def _add_rows(cx: Context, store: Store, tile: Tile) -> None:

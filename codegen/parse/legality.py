@@ -214,7 +214,7 @@ def _check_store(kernel: Kernel, store: Store) -> None:
             f"reduce over the others, or add them to the type of `{param.name}`",
         )
     if store.stage.engine == "cube" and (
-        store.needs[1:] or kernel.stage_of(store.value) != store.stage or param.role is not Role.OUT
+        store.tests or kernel.stage_of(store.value) != store.stage or param.role is not Role.OUT
     ):
         raise SpecError(
             store.where, "the cube writes only its own products, and only to an `Out`: move this to a vector stage"

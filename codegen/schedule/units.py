@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from ..errors import SpecError, suggest
 from ..graph import I8, Phase, Role, Size, Value, cone, operand_type, ops
-from ..graph.integers import scattered
+from ..graph.integers import moving_and_fixed
 from .plan import Plan, Read, Ring, Unit, is_strided, name_of
 
 
@@ -51,9 +51,7 @@ def _check_lookups(plan: Plan, unit: Unit) -> None:
         raise SpecError(plan.schedule.where, f"{problem}: tile another axis, or walk this one in blocks")
     reads = [(each.param, each.args, each.where) for each in unit.values if each.op is ops.LOOKUP and unit.owns(each)]
     for param, at, where in (*reads, *((each.param, each.at, each.where) for each in unit.stores if each.at)):
-        moving = [axis for each in scattered(kernel, param, at) for axis in unit.dimensions(each.axes)]
-        others = set(unit.dimensions(kernel.indexed_lanes(param, at))) - set(moving)
-        others |= set(unit.dimensions(kernel.lanes(set(param.axes) - {each.axis for each in at})))
+        moving, others = map(unit.dimensions, moving_and_fixed(kernel, param, at))
         if moving and others and plan.target.clamps_gathers:
             problem = f"on {plan.target.name}, an index along `{moving[0].name}` names single elements or is single"
             raise SpecError(

@@ -53,6 +53,7 @@ CUDA = Target(
         as_pass(add_zero_to_prefetch, TRITON),
         Workaround("exp_by_exp2", TRITON),
         Workaround("add_long_products_outside", "Hopper's tensor cores"),
+        Workaround("logits_in_pieces", "Hopper's tensor cores"),
         Workaround("one_rank", TRITON),
         Workaround("fill_scalars", "Triton's interpreter"),
         Workaround("four_warps", TRITON),

@@ -85,6 +85,7 @@ floor_divide_tiles = TileOp("floor_divide_tiles", _of_all, "primitives")
 cumsum_before, cumsum_by_product, shifted, formed_once = (
     TileOp(name, _like, "primitives") for name in ("cumsum_before", "cumsum_by_product", "shifted", "formed_once")
 )
+dot_in_pieces = TileOp("dot_in_pieces", dot.typing, "primitives")
 only_live = TileOp("only_live", _like, "primitives")
 vector_core = TileOp("vector_core", _scalar(I32), "primitives")
 forbid_halving = TileOp("forbid_halving", _scalar(I32), "primitives")

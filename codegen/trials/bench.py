@@ -134,7 +134,7 @@ def _wall_time(call: Callable[[], Any], runtime: Any) -> dict[str, float]:
     call()
     peak = runtime.max_memory_allocated() - before
     return {
-        "ms": round(triton.testing.do_bench(call, warmup=100, rep=400, return_mode="median"), 3),
+        "ms": round(triton.testing.do_bench(call, warmup=100, rep=400, return_mode="median"), 4),
         "peak_bytes": peak,
     }
 
@@ -157,4 +157,4 @@ def device_time(call: Callable[[], Any], runtime: Any) -> dict[str, float]:
             call()
         runtime.synchronize()
     on_device = sum(event.self_device_time_total for event in profile.key_averages()) / PROFILED_CALLS / 1000
-    return {"device_ms": round(on_device, 3)}
+    return {"device_ms": round(on_device, 4)}

@@ -12,9 +12,11 @@ from ..ragged import find_block, find_sequence, in_sequence, sequence_begin, seq
 def pool_groups_out(score_ptr, ape_ptr, kv_ptr, norm_weight_ptr, top_ptr, total_ptr, total_2_ptr, terms_ptr, out_ptr,
                     group_ends_ptr, eps, batch_size, groups, score_sequence_stride, score_group_stride,
                     kv_sequence_stride, kv_group_stride, RATIO: tl.constexpr, HEAD_DIM: tl.constexpr,
-                    DIM_BLOCK: tl.constexpr, MEMBER_BLOCK: tl.constexpr):
+                    DIM_BLOCK: tl.constexpr, MEMBER_BLOCK: tl.constexpr, STAGES: tl.constexpr):
     MEMBER_BLOCKS: tl.constexpr = (RATIO + MEMBER_BLOCK - 1) // MEMBER_BLOCK
     IO: tl.constexpr = score_ptr.dtype.element_ty
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
     task = tl.program_id(0)
     sequence = find_sequence(group_ends_ptr, 0, groups, batch_size, task, 1)
     group = tl.cast(find_block(group_ends_ptr, 0, groups, sequence, task, 1), tl.int64)
@@ -23,14 +25,12 @@ def pool_groups_out(score_ptr, ape_ptr, kv_ptr, norm_weight_ptr, top_ptr, total_
     group_at = group_row * groups + group_begin + group
     group_length = sequence_length(group_ends_ptr, 0, groups, sequence)
     if in_sequence(group_ends_ptr, group, group_length):
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
         running_top = tl.full([DIM_BLOCK], float("-inf"), tl.float32)
         running_total = tl.zeros([DIM_BLOCK], tl.float32)
         running_total_2 = tl.zeros([DIM_BLOCK], tl.float32)
         score_base = score_ptr + group_row * score_sequence_stride + (group_begin + group) * score_group_stride
         kv_base = kv_ptr + group_row * kv_sequence_stride + (group_begin + group) * kv_group_stride
-        for step in range(MEMBER_BLOCKS):
+        for step in tl.range(0, MEMBER_BLOCKS, num_stages=STAGES):
             member_start = step * MEMBER_BLOCK
             member = member_start + tl.arange(0, MEMBER_BLOCK)
             member_ok = inside(member, RATIO, MEMBER_BLOCK)
@@ -38,6 +38,8 @@ def pool_groups_out(score_ptr, ape_ptr, kv_ptr, norm_weight_ptr, top_ptr, total_
                             mask=member_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
             ape = tl.load(ape_ptr + member[:, None] * HEAD_DIM + dim[None, :],
                           mask=member_ok[:, None] & dim_ok[None, :], other=0.0)
+            kv = tl.load(kv_base + member[:, None] * HEAD_DIM + dim[None, :], mask=member_ok[:, None] & dim_ok[None, :],
+                         other=0.0).to(tl.float32)
             term = score + ape
             # form_running_total_2 (spec.py:16)
             running_top_next = tl.maximum(running_top,
@@ -46,8 +48,6 @@ def pool_groups_out(score_ptr, ape_ptr, kv_ptr, norm_weight_ptr, top_ptr, total_
             shift = tl.where(running_top_next == float("-inf"), 0.0, running_top_next)
             keep = tl.exp2((running_top - shift) * LOG2E)
             weights = tl.exp2((term - shift[None, :]) * LOG2E)
-            kv = tl.load(kv_base + member[:, None] * HEAD_DIM + dim[None, :], mask=member_ok[:, None] & dim_ok[None, :],
-                         other=0.0).to(tl.float32)
             running_total_next = running_total * keep + tl.sum(tl.where(member_ok[:, None], weights * kv, 0.0), axis=0)
             running_total_2_next = running_total_2 * keep + tl.sum(tl.where(member_ok[:, None], weights, 0.0), axis=0)
             running_top, running_total, running_total_2 = running_top_next, running_total_next, running_total_2_next
@@ -70,13 +70,13 @@ def pool_groups_out(score_ptr, ape_ptr, kv_ptr, norm_weight_ptr, top_ptr, total_
 
 @triton.jit(do_not_specialize=["batch_size"])
 def pool_groups_dnorm_weight(dnorm_weight_part_ptr, dnorm_weight_ptr, batch_size, HEAD_DIM: tl.constexpr,
-                             DIM_BLOCK: tl.constexpr, SEQUENCE_BLOCK: tl.constexpr):
+                             DIM_BLOCK: tl.constexpr, SEQUENCE_BLOCK: tl.constexpr, STAGES: tl.constexpr):
     sequence_blocks = tl.cdiv(batch_size, SEQUENCE_BLOCK)
     REAL: tl.constexpr = dnorm_weight_ptr.dtype.element_ty
     dim = tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
     dnorm_weight_sum = tl.zeros([DIM_BLOCK], tl.float32)
-    for step in range(sequence_blocks):
+    for step in tl.range(0, sequence_blocks, num_stages=STAGES):
         sequence_start = step * SEQUENCE_BLOCK
         sequence = sequence_start + tl.arange(0, SEQUENCE_BLOCK)
         sequence_ok = sequence < batch_size
@@ -99,6 +99,8 @@ def pool_groups_dkv_dscore_2(score_ptr, ape_ptr, top_ptr, total_ptr, total_2_ptr
                              MEMBER_BLOCK: tl.constexpr):
     MEMBER_BLOCKS: tl.constexpr = (RATIO + MEMBER_BLOCK - 1) // MEMBER_BLOCK
     IO: tl.constexpr = score_ptr.dtype.element_ty
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
     task = tl.program_id(0)
     group_number = task // MEMBER_BLOCKS
     sequence = find_sequence(group_ends_ptr, 0, groups, batch_size, group_number, 1)
@@ -111,13 +113,14 @@ def pool_groups_dkv_dscore_2(score_ptr, ape_ptr, top_ptr, total_ptr, total_2_ptr
     if in_sequence(group_ends_ptr, group, group_length):
         member = member_start + tl.arange(0, MEMBER_BLOCK)
         member_ok = inside(member, RATIO, MEMBER_BLOCK)
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
         score_base = score_ptr + group_row * score_sequence_stride + (group_begin + group) * score_group_stride
         score = tl.load(score_base + member[:, None] * HEAD_DIM + dim[None, :],
                         mask=member_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
         ape = tl.load(ape_ptr + member[:, None] * HEAD_DIM + dim[None, :], mask=member_ok[:, None] & dim_ok[None, :],
                       other=0.0)
+        kv_base = kv_ptr + group_row * kv_sequence_stride + (group_begin + group) * kv_group_stride
+        kv = tl.load(kv_base + member[:, None] * HEAD_DIM + dim[None, :], mask=member_ok[:, None] & dim_ok[None, :],
+                     other=0.0).to(tl.float32)
         top_base = top_ptr + group_at * HEAD_DIM
         top = tl.load(top_base + dim, mask=dim_ok, other=0.0)
         shift = tl.where(top == float("-inf"), 0.0, top)
@@ -144,9 +147,6 @@ def pool_groups_dkv_dscore_2(score_ptr, ape_ptr, top_ptr, total_ptr, total_2_ptr
         tl.store(dkv_base + member[:, None] * HEAD_DIM + dim[None, :], (weights * dtotal[None, :]).to(IO),
                  mask=member_ok[:, None] & dim_ok[None, :])
         dtotal_2 = tl.where(test, -(term_5 * total / term * term_2), 0.0)
-        kv_base = kv_ptr + group_row * kv_sequence_stride + (group_begin + group) * kv_group_stride
-        kv = tl.load(kv_base + member[:, None] * HEAD_DIM + dim[None, :], mask=member_ok[:, None] & dim_ok[None, :],
-                     other=0.0).to(tl.float32)
         dweights = dtotal_2[None, :] + kv * dtotal[None, :]
         dscore_base = dscore_ptr + group_at * RATIO * HEAD_DIM
         tl.store(dscore_base + member[:, None] * HEAD_DIM + dim[None, :], (weights * dweights).to(IO),
@@ -163,6 +163,8 @@ def pool_groups_dkv_dscore_dape_2(score_ptr, ape_ptr, top_ptr, total_ptr, total_
     MEMBER_BLOCKS: tl.constexpr = (RATIO + MEMBER_BLOCK - 1) // MEMBER_BLOCK
     IO: tl.constexpr = score_ptr.dtype.element_ty
     dape_own = dape_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else dape_ptr
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
     task = tl.program_id(0)
     whole_task = first_task + task if ORDERED else task
     group_number = whole_task // MEMBER_BLOCKS
@@ -176,13 +178,14 @@ def pool_groups_dkv_dscore_dape_2(score_ptr, ape_ptr, top_ptr, total_ptr, total_
     if in_sequence(group_ends_ptr, group, group_length):
         member = member_start + tl.arange(0, MEMBER_BLOCK)
         member_ok = inside(member, RATIO, MEMBER_BLOCK)
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
         score_base = score_ptr + group_row * score_sequence_stride + (group_begin + group) * score_group_stride
         score = tl.load(score_base + member[:, None] * HEAD_DIM + dim[None, :],
                         mask=member_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
         ape = tl.load(ape_ptr + member[:, None] * HEAD_DIM + dim[None, :], mask=member_ok[:, None] & dim_ok[None, :],
                       other=0.0)
+        kv_base = kv_ptr + group_row * kv_sequence_stride + (group_begin + group) * kv_group_stride
+        kv = tl.load(kv_base + member[:, None] * HEAD_DIM + dim[None, :], mask=member_ok[:, None] & dim_ok[None, :],
+                     other=0.0).to(tl.float32)
         top_base = top_ptr + group_at * HEAD_DIM
         top = tl.load(top_base + dim, mask=dim_ok, other=0.0)
         shift = tl.where(top == float("-inf"), 0.0, top)
@@ -209,9 +212,6 @@ def pool_groups_dkv_dscore_dape_2(score_ptr, ape_ptr, top_ptr, total_ptr, total_
         tl.store(dkv_base + member[:, None] * HEAD_DIM + dim[None, :], (weights * dtotal[None, :]).to(IO),
                  mask=member_ok[:, None] & dim_ok[None, :])
         dtotal_2 = tl.where(test, -(term_5 * total / term * term_2), 0.0)
-        kv_base = kv_ptr + group_row * kv_sequence_stride + (group_begin + group) * kv_group_stride
-        kv = tl.load(kv_base + member[:, None] * HEAD_DIM + dim[None, :], mask=member_ok[:, None] & dim_ok[None, :],
-                     other=0.0).to(tl.float32)
         dweights = dtotal_2[None, :] + kv * dtotal[None, :]
         dape_part = weights * dweights
         dscore_base = dscore_ptr + group_at * RATIO * HEAD_DIM
@@ -224,7 +224,7 @@ def pool_groups_dkv_dscore_dape_2(score_ptr, ape_ptr, top_ptr, total_ptr, total_
 @triton.jit(do_not_specialize=["groups"])
 def pool_groups_dnorm_weight_part_2(dout_ptr, total_ptr, total_2_ptr, terms_ptr, dnorm_weight_part_ptr, group_ends_ptr,
                                     groups, dout_sequence_stride, HEAD_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
-                                    GROUP_BLOCK: tl.constexpr):
+                                    GROUP_BLOCK: tl.constexpr, STAGES: tl.constexpr):
     DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
     task = tl.program_id(0)
     sequence = tl.cast(task // DIM_BLOCKS, tl.int64)
@@ -236,7 +236,7 @@ def pool_groups_dnorm_weight_part_2(dout_ptr, total_ptr, total_2_ptr, terms_ptr,
     dim = dim_start + tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
     running_dnorm_weight_part = tl.zeros([DIM_BLOCK], tl.float32)
-    for step in range(group_blocks):
+    for step in tl.range(0, group_blocks, num_stages=STAGES):
         group_start = step * GROUP_BLOCK
         group = group_start + tl.arange(0, GROUP_BLOCK)
         group_ok = group < group_length
@@ -270,6 +270,8 @@ def pool_overlapping_groups_out(terms_ptr, top_ptr, total_ptr, terms_2_ptr, tota
                                 out_ptr, link_ends_ptr, eps, batch_size, overlapping_groups, HEAD_DIM: tl.constexpr,
                                 DIM_BLOCK: tl.constexpr, LINK_BLOCK: tl.constexpr):
     IO: tl.constexpr = out_ptr.dtype.element_ty
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
     task = tl.program_id(0)
     sequence = find_sequence(link_ends_ptr, 0, overlapping_groups, batch_size, task, LINK_BLOCK)
     link_start = find_block(link_ends_ptr, 0, overlapping_groups, sequence, task, LINK_BLOCK) * LINK_BLOCK
@@ -279,8 +281,16 @@ def pool_overlapping_groups_out(terms_ptr, top_ptr, total_ptr, terms_2_ptr, tota
     if link_start < link_length:
         link = link_start + tl.arange(0, LINK_BLOCK)
         link_ok = link < link_length
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+        top_base = top_ptr + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM
+        top = tl.load(top_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                      mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
+        total_base = total_ptr + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM
+        total = tl.load(total_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                        mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
+        total_2_base = (total_2_ptr
+                        + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM)
+        total_2 = tl.load(total_2_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                          mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
         before = link.to(tl.float32) - 1.0
         position = link.to(tl.int64) - 1
         terms_base = terms_ptr + (link_row * overlapping_groups + tl.cast(link_begin, tl.int64)) * HEAD_DIM
@@ -288,21 +298,11 @@ def pool_overlapping_groups_out(terms_ptr, top_ptr, total_ptr, terms_2_ptr, tota
         # write_terms_3 (spec.py:21)
         rows = tl.load(terms_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
                        mask=(live & link_ok)[:, None] & dim_ok[None, :], other=0.0)
-        top_base = top_ptr + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM
-        top = tl.load(top_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-                      mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
-        total_base = total_ptr + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM
-        total = tl.load(total_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-                        mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
         term = tl.where(total != 0.0, total, 1.0)
         lead = tl.where((before >= 0.0)[:, None], rows, float("-inf")) - (top + tl.log(term))
         terms_2_base = terms_2_ptr + (link_row * overlapping_groups + tl.cast(link_begin, tl.int64)) * HEAD_DIM
         earlier = tl.load(terms_2_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
                           mask=(live & link_ok)[:, None] & dim_ok[None, :], other=0.0)
-        total_2_base = (total_2_ptr
-                        + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM)
-        total_2 = tl.load(total_2_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-                          mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
         term_2 = tl.sigmoid(lead) * earlier + tl.sigmoid(-lead) * (total_2 * (1.0 / term))
         total_part = tl.sum(tl.where(dim_ok[None, :], term_2 * term_2, 0.0), axis=1)
         term_3 = tl.rsqrt(total_part * (1.0 / tl.cast(HEAD_DIM, tl.float32)) + eps)
@@ -382,6 +382,8 @@ def pool_overlapping_groups_dnorm_weight_par(dout_ptr, terms_ptr, top_ptr, total
                                              DIM_BLOCK: tl.constexpr, LINK_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
     dnorm_weight_part_own = (dnorm_weight_part_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16
                              if ORDERED else dnorm_weight_part_ptr)
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
     task = tl.program_id(0)
     whole_task = first_task + task if ORDERED else task
     sequence = find_sequence(link_ends_ptr, 0, overlapping_groups, batch_size, whole_task, LINK_BLOCK)
@@ -392,11 +394,19 @@ def pool_overlapping_groups_dnorm_weight_par(dout_ptr, terms_ptr, top_ptr, total
     if link_start < link_length:
         link = link_start + tl.arange(0, LINK_BLOCK)
         link_ok = link < link_length
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
         dout_base = dout_ptr + link_row * dout_sequence_stride + tl.cast(link_begin + link_start, tl.int64) * HEAD_DIM
         dout = tl.load(dout_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
                        mask=link_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+        top_base = top_ptr + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM
+        top = tl.load(top_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                      mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
+        total_base = total_ptr + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM
+        total = tl.load(total_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                        mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
+        total_2_base = (total_2_ptr
+                        + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM)
+        total_2 = tl.load(total_2_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                          mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
         before = link.to(tl.float32) - 1.0
         test = before >= 0.0
         position = link.to(tl.int64) - 1
@@ -405,12 +415,6 @@ def pool_overlapping_groups_dnorm_weight_par(dout_ptr, terms_ptr, top_ptr, total
         # write_terms_4 (spec.py:21)
         rows = tl.load(terms_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
                        mask=(live & link_ok)[:, None] & dim_ok[None, :], other=0.0)
-        top_base = top_ptr + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM
-        top = tl.load(top_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-                      mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
-        total_base = total_ptr + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM
-        total = tl.load(total_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-                        mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
         term = tl.where(total != 0.0, total, 1.0)
         lead = tl.where(test[:, None], rows, float("-inf")) - (top + tl.log(term))
         term_3 = tl.sigmoid(lead)
@@ -418,10 +422,6 @@ def pool_overlapping_groups_dnorm_weight_par(dout_ptr, terms_ptr, top_ptr, total
         earlier = tl.load(terms_2_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
                           mask=(live & link_ok)[:, None] & dim_ok[None, :], other=0.0)
         term_4 = tl.sigmoid(-lead)
-        total_2_base = (total_2_ptr
-                        + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM)
-        total_2 = tl.load(total_2_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-                          mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
         term_2 = total_2 * (1.0 / term)
         term_5 = term_3 * earlier + term_4 * term_2
         term_6 = dout * term_5
@@ -608,13 +608,13 @@ def pool_overlapping_groups_dkv_dscore_dape_2(
 
 @triton.jit(do_not_specialize=["batch_size"])
 def pool_overlapping_groups_dnorm_weight_2(dnorm_weight_part_ptr, dnorm_weight_ptr, batch_size, HEAD_DIM: tl.constexpr,
-                                           DIM_BLOCK: tl.constexpr, SEQUENCE_BLOCK: tl.constexpr):
+                                           DIM_BLOCK: tl.constexpr, SEQUENCE_BLOCK: tl.constexpr, STAGES: tl.constexpr):
     sequence_blocks = tl.cdiv(batch_size, SEQUENCE_BLOCK)
     REAL: tl.constexpr = dnorm_weight_ptr.dtype.element_ty
     dim = tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
     dnorm_weight_sum = tl.zeros([DIM_BLOCK], tl.float32)
-    for step in range(sequence_blocks):
+    for step in tl.range(0, sequence_blocks, num_stages=STAGES):
         sequence_start = step * SEQUENCE_BLOCK
         sequence = sequence_start + tl.arange(0, SEQUENCE_BLOCK)
         sequence_ok = sequence < batch_size

@@ -53,8 +53,8 @@ def pool_groups_out(device: Device, problem: Problem, score, ape, kv, eps, norm_
         device.launch(cuda_kernels.pool_groups_out, tasks, tasks, score, ape, kv, norm_weight, top, total, total_2,
                       terms, out, problem.groups_packing.ends, eps, problem.batch_size, problem.groups, score.stride(0),
                       score.stride(1), kv.stride(0), kv.stride(1), RATIO=problem.ratio, HEAD_DIM=problem.head_dim,
-                      DIM_BLOCK=size.dim_block, MEMBER_BLOCK=size.member_block, num_warps=size.num_warps,
-                      num_stages=size.num_stages, enable_fp_fusion=True)
+                      DIM_BLOCK=size.dim_block, MEMBER_BLOCK=size.member_block, STAGES=size.num_stages,
+                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return top, total, total_2, terms, out
 
 
@@ -142,8 +142,8 @@ def pool_groups_dnorm_weight(device: Device, problem: Problem, dnorm_weight_part
         tasks = 1
         device.launch(cuda_kernels.pool_groups_dnorm_weight, tasks, tasks, dnorm_weight_part, dnorm_weight,
                       problem.batch_size, HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block,
-                      SEQUENCE_BLOCK=size.sequence_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
+                      SEQUENCE_BLOCK=size.sequence_block, STAGES=size.num_stages, num_warps=size.num_warps,
+                      num_stages=size.num_stages, enable_fp_fusion=True)
     return dnorm_weight
 
 
@@ -200,7 +200,7 @@ def pool_groups_dnorm_weight_part_2(device: Device, problem: Problem, dout, tota
     device.launch(cuda_kernels.pool_groups_dnorm_weight_part_2, tasks, tasks, dout, total, total_2, terms,
                   dnorm_weight_part, problem.groups_packing.ends, problem.groups, dout.stride(0),
                   HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block, GROUP_BLOCK=size.group_block,
-                  num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+                  STAGES=size.num_stages, num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return dnorm_weight_part
 
 
@@ -479,6 +479,6 @@ def pool_overlapping_groups_dnorm_weight_2(device: Device, problem: Problem, dno
     tasks = 1
     device.launch(cuda_kernels.pool_overlapping_groups_dnorm_weight_2, tasks, tasks, dnorm_weight_part, dnorm_weight,
                   problem.batch_size, HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block,
-                  SEQUENCE_BLOCK=size.sequence_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                  enable_fp_fusion=True)
+                  SEQUENCE_BLOCK=size.sequence_block, STAGES=size.num_stages, num_warps=size.num_warps,
+                  num_stages=size.num_stages, enable_fp_fusion=True)
     return dnorm_weight

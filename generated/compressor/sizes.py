@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-from ..sizing import block, borrow, choose, enough_warps, fits, power_of_two
+from ..sizing import block, borrow, choose, enough_warps, fits, power_of_two, prefetch
 
 
 def pool_groups_out_ascend(ratio: int, head_dim: int, itemsize: int, vector_cores: int,
@@ -20,7 +20,7 @@ def pool_groups_out_cuda(ratio: int, head_dim: int, itemsize: int, shared_bytes:
     dim_block = power_of_two(head_dim, 1)
     member_block = power_of_two(ratio, 1, 8)
     num_warps = enough_warps(1, 16, 32, dim_block*member_block)
-    num_stages = 2
+    num_stages = prefetch(3, shared_bytes, 2*dim_block*itemsize*member_block + 4*dim_block*member_block)
     return dict(dim_block=dim_block, member_block=member_block, num_warps=num_warps, num_stages=num_stages)
 
 
@@ -76,7 +76,7 @@ def pool_groups_dnorm_weight_cuda(head_dim: int, itemsize: int, shared_bytes: in
     dim_block = power_of_two(head_dim, 1)
     sequence_block = power_of_two(8, 1)
     num_warps = enough_warps(1, 16, 32, dim_block*sequence_block)
-    num_stages = 2
+    num_stages = prefetch(3, shared_bytes, 4*dim_block*sequence_block)
     return dict(dim_block=dim_block, sequence_block=sequence_block, num_warps=num_warps, num_stages=num_stages)
 
 
@@ -100,7 +100,7 @@ def pool_groups_dnorm_weight_part_2_cuda(head_dim: int, itemsize: int, shared_by
     dim_block = power_of_two(head_dim, 1, 16)
     group_block = power_of_two(256, 1)
     num_warps = enough_warps(1, 16, 32, dim_block*group_block)
-    num_stages = 2
+    num_stages = prefetch(3, shared_bytes, dim_block*group_block*itemsize + 8*dim_block*group_block + 4*group_block)
     return dict(dim_block=dim_block, group_block=group_block, num_warps=num_warps, num_stages=num_stages)
 
 
@@ -163,7 +163,7 @@ def pool_overlapping_groups_total_2_2_cuda(overlapping_ratio: int, head_dim: int
 
 def pool_overlapping_groups_dnorm_weight_par_cuda(head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(head_dim, 1)
-    link_block = power_of_two(8, 1)
+    link_block = power_of_two(16, 1, (98304 - dim_block) // (6*dim_block + 1))
     num_warps = enough_warps(1, 16, 32, dim_block*link_block)
     num_stages = 2
     return dict(dim_block=dim_block, link_block=link_block, num_warps=num_warps, num_stages=num_stages)
@@ -186,14 +186,14 @@ def pool_overlapping_groups_dnorm_weight_2_cuda(head_dim: int, itemsize: int, sh
     dim_block = power_of_two(head_dim, 1)
     sequence_block = power_of_two(8, 1)
     num_warps = enough_warps(1, 16, 32, dim_block*sequence_block)
-    num_stages = 2
+    num_stages = prefetch(3, shared_bytes, 4*dim_block*sequence_block)
     return dict(dim_block=dim_block, sequence_block=sequence_block, num_warps=num_warps, num_stages=num_stages)
 
 
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
     pool_groups_out_ascend: {(128, 512): (512, 12)},
-    pool_groups_out_cuda: {},
+    pool_groups_out_cuda: {(128, 512): (512, 8, 2, 4)},
     pool_groups_sums_ascend: {(512,): (512, 2)},
     pool_groups_dnorm_weight_part_ascend: {(512,): (16, 128)},
     pool_groups_dkv_dscore_ascend: {(128, 512): (128, 512, 0, 32)},
@@ -205,13 +205,13 @@ TUNED = {
     pool_groups_dnorm_weight_part_2_cuda: {},
     pool_overlapping_groups_total_2_ascend: {(4, 512): (512, 3)},
     pool_overlapping_groups_out_ascend: {(512,): (512, 8)},
-    pool_overlapping_groups_out_cuda: {},
+    pool_overlapping_groups_out_cuda: {(512,): (512, 1, 1, 2)},
     pool_overlapping_groups_dnorm_weight_sum_ascend: {(512,): (512, 4)},
     pool_overlapping_groups_dkv_dscore_dape_ascend: {(4, 512): (4, 512, 4, 128)},
     pool_overlapping_groups_dnorm_weight_ascend: {(512,): (512,)},
     pool_overlapping_groups_total_2_2_cuda: {},
     pool_overlapping_groups_dnorm_weight_par_cuda: {},
-    pool_overlapping_groups_dkv_dscore_dape_2_cuda: {},
+    pool_overlapping_groups_dkv_dscore_dape_2_cuda: {(4, 512): (4, 512, 1, 2, 2)},
     pool_overlapping_groups_dnorm_weight_2_cuda: {},
 }
 # The same for pipelines that have one vector core.

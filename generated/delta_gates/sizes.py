@@ -30,7 +30,7 @@ def gdn_log_decay_da_ascend(heads: int, itemsize: int, vector_cores: int, withhe
 
 def gdn_log_decay_da_cuda(heads: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     head_block = power_of_two(heads, 1, 64)
-    token_block = power_of_two(64, 1)
+    token_block = power_of_two(128, 1)
     num_warps = enough_warps(1, 16, 32, head_block*token_block)
     num_stages = 2
     return dict(head_block=head_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
@@ -85,7 +85,7 @@ def gdn_log_decay_da_3_ascend(heads: int, itemsize: int, vector_cores: int, with
 
 def gdn_log_decay_da_3_cuda(heads: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     head_block = power_of_two(heads, 1, 64)
-    token_block = power_of_two(64, 1)
+    token_block = power_of_two(128, 1)
     num_warps = enough_warps(1, 16, 32, head_block*token_block)
     num_stages = 2
     return dict(head_block=head_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)

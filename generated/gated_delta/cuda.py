@@ -1452,6 +1452,8 @@ def normalise_back(dy_ptr, y_ptr, r_ptr, dx_ptr, token_ends_ptr, batch_size, tok
                    y_sequence_stride, r_sequence_stride, KEY_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
                    TOKEN_BLOCK: tl.constexpr):
     IO: tl.constexpr = dy_ptr.dtype.element_ty
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
     task = tl.program_id(0)
     token_number = task // heads
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
@@ -1463,10 +1465,6 @@ def normalise_back(dy_ptr, y_ptr, r_ptr, dx_ptr, token_ends_ptr, batch_size, tok
     if token_start < token_length:
         token = token_start + tl.arange(0, TOKEN_BLOCK)
         token_ok = token < token_length
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-        r_base = r_ptr + token_row * r_sequence_stride + tl.cast(token_begin + token_start, tl.int64) * heads + head
-        r = tl.load(r_base + tl.arange(0, TOKEN_BLOCK) * heads, mask=token_ok, other=0.0)
         dy_base = (dy_ptr + token_row * dy_sequence_stride
                    + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM)
         dy = tl.load(dy_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
@@ -1475,6 +1473,8 @@ def normalise_back(dy_ptr, y_ptr, r_ptr, dx_ptr, token_ends_ptr, batch_size, tok
                   + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM)
         y = tl.load(y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
                     mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+        r_base = r_ptr + token_row * r_sequence_stride + tl.cast(token_begin + token_start, tl.int64) * heads + head
+        r = tl.load(r_base + tl.arange(0, TOKEN_BLOCK) * heads, mask=token_ok, other=0.0)
         dx_base = (dx_ptr
                    + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM)
         # norm (spec.py:203)

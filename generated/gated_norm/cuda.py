@@ -12,11 +12,6 @@ def gated_rms_norm_out(x_ptr, weight_ptr, bias_ptr, z_ptr, terms_ptr, out_ptr, e
                        bias_group_stride, GROUP_SIZE: tl.constexpr, DIM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     IO: tl.constexpr = x_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    group = tl.cast(task // token_blocks, tl.int64)
-    token_start = task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -25,15 +20,27 @@ def gated_rms_norm_out(x_ptr, weight_ptr, bias_ptr, z_ptr, terms_ptr, out_ptr, e
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
-    # write_terms (spec.py:13)
-    total = tl.zeros([TOKEN_BLOCK], tl.float32)
+    task = tl.program_id(0)
+    group = tl.cast(task // token_blocks, tl.int64)
+    token_start = task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-    total += tl.sum(x * x, axis=1)
     if DIM_REST > 0:
         x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
                          mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    # write_terms (spec.py:13)
+    total = tl.zeros([TOKEN_BLOCK], tl.float32)
+    total += tl.sum(x * x, axis=1)
+    if DIM_REST > 0:
         total += tl.sum(x_rest * x_rest, axis=1)
     term = tl.rsqrt(total * (1.0 / tl.cast(GROUP_SIZE, tl.float32)) + eps)
     terms_base = terms_ptr + group * tokens + tl.cast(token_start, tl.int64)
@@ -43,9 +50,6 @@ def gated_rms_norm_out(x_ptr, weight_ptr, bias_ptr, z_ptr, terms_ptr, out_ptr, e
     y = x * term[:, None] * weight[None, :]
     bias_base = bias_ptr + group * bias_group_stride
     bias = tl.load(bias_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
-    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
     gate = z * tl.sigmoid(z)
     out_base = out_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     tl.store(out_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
@@ -54,8 +58,6 @@ def gated_rms_norm_out(x_ptr, weight_ptr, bias_ptr, z_ptr, terms_ptr, out_ptr, e
         weight_rest = tl.load(weight_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
         y_rest = x_rest * term[:, None] * weight_rest[None, :]
         bias_rest = tl.load(bias_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
-        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         gate_rest = z_rest * tl.sigmoid(z_rest)
         tl.store(out_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
                  ((y_rest + bias_rest[None, :]) * gate_rest).to(IO), mask=token_ok[:, None] & dim_ok_rest[None, :])
@@ -71,12 +73,6 @@ def gated_rms_norm_dx(dout_ptr, z_ptr, weight_ptr, terms_ptr, x_ptr, dx_ptr, dwe
                        else dweight_sum_ptr)
     dbias_sum_own = (dbias_sum_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
                      else dbias_sum_ptr)
-    task = tl.program_id(0)
-    whole_task = first_task + task if ORDERED else task
-    group = tl.cast(whole_task // token_blocks, tl.int64)
-    token_start = whole_task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -85,34 +81,43 @@ def gated_rms_norm_dx(dout_ptr, z_ptr, weight_ptr, terms_ptr, x_ptr, dx_ptr, dwe
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
+    task = tl.program_id(0)
+    whole_task = first_task + task if ORDERED else task
+    group = tl.cast(whole_task // token_blocks, tl.int64)
+    token_start = whole_task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     dout_base = dout_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     gate = z * tl.sigmoid(z)
     dy = dout * gate
     weight_base = weight_ptr + group * weight_group_stride
     weight = tl.load(weight_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
     terms_base = terms_ptr + group * tokens + tl.cast(token_start, tl.int64)
     terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
     # write_dx (spec.py:13)
     sum_dim = tl.zeros([TOKEN_BLOCK], tl.float32)
     term = dy * x
     sum_dim += tl.sum(tl.where(dim_ok[None, :], term * weight[None, :], 0.0), axis=1)
     if DIM_REST > 0:
-        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         gate_rest = z_rest * tl.sigmoid(z_rest)
         dy_rest = dout_rest * gate_rest
-        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         term_rest = dy_rest * x_rest
         weight_rest = tl.load(weight_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
         sum_dim += tl.sum(tl.where(dim_ok_rest[None, :], term_rest * weight_rest[None, :], 0.0), axis=1)
@@ -166,6 +171,9 @@ def gated_rms_norm_dz(dout_ptr, x_ptr, terms_ptr, weight_ptr, bias_ptr, z_ptr, d
     x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
     terms_base = terms_ptr + group * tokens + tl.cast(token_start, tl.int64)
     terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
     weight_base = weight_ptr + group * weight_group_stride
@@ -174,9 +182,6 @@ def gated_rms_norm_dz(dout_ptr, x_ptr, terms_ptr, weight_ptr, bias_ptr, z_ptr, d
     bias_base = bias_ptr + group * bias_group_stride
     bias = tl.load(bias_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
     dgate = dout * (y + bias[None, :])
-    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
     term = tl.sigmoid(z)
     dz_base = dz_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     # write_dz (spec.py:25)
@@ -203,12 +208,6 @@ def gated_rms_norm_dx_dz(dout_ptr, z_ptr, weight_ptr, terms_ptr, x_ptr, bias_ptr
                        else dweight_sum_ptr)
     dbias_sum_own = (dbias_sum_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
                      else dbias_sum_ptr)
-    task = tl.program_id(0)
-    whole_task = first_task + task if ORDERED else task
-    group = tl.cast(whole_task // token_blocks, tl.int64)
-    token_start = whole_task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -217,12 +216,30 @@ def gated_rms_norm_dx_dz(dout_ptr, z_ptr, weight_ptr, terms_ptr, x_ptr, bias_ptr
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
+    task = tl.program_id(0)
+    whole_task = first_task + task if ORDERED else task
+    group = tl.cast(whole_task // token_blocks, tl.int64)
+    token_start = whole_task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     dout_base = dout_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     term = tl.sigmoid(z)
     gate = z * term
     dy = dout * gate
@@ -230,23 +247,14 @@ def gated_rms_norm_dx_dz(dout_ptr, z_ptr, weight_ptr, terms_ptr, x_ptr, bias_ptr
     weight = tl.load(weight_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
     terms_base = terms_ptr + group * tokens + tl.cast(token_start, tl.int64)
     terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
     # write_dx (spec.py:13)
     sum_dim = tl.zeros([TOKEN_BLOCK], tl.float32)
     term_2 = dy * x
     sum_dim += tl.sum(tl.where(dim_ok[None, :], term_2 * weight[None, :], 0.0), axis=1)
     if DIM_REST > 0:
-        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         term_rest = tl.sigmoid(z_rest)
         gate_rest = z_rest * term_rest
         dy_rest = dout_rest * gate_rest
-        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         term_2_rest = dy_rest * x_rest
         weight_rest = tl.load(weight_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
         sum_dim += tl.sum(tl.where(dim_ok_rest[None, :], term_2_rest * weight_rest[None, :], 0.0), axis=1)
@@ -334,11 +342,6 @@ def gated_rms_norm_out_2(x_ptr, weight_ptr, bias_ptr, z_ptr, terms_ptr, out_ptr,
                          TOKEN_BLOCK: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     IO: tl.constexpr = x_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    group = tl.cast(task // token_blocks, tl.int64)
-    token_start = task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -347,15 +350,27 @@ def gated_rms_norm_out_2(x_ptr, weight_ptr, bias_ptr, z_ptr, terms_ptr, out_ptr,
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
-    # write_terms (spec.py:13)
-    total = tl.zeros([TOKEN_BLOCK], tl.float32)
+    task = tl.program_id(0)
+    group = tl.cast(task // token_blocks, tl.int64)
+    token_start = task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-    total += tl.sum(x * x, axis=1)
     if DIM_REST > 0:
         x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
                          mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    # write_terms (spec.py:13)
+    total = tl.zeros([TOKEN_BLOCK], tl.float32)
+    total += tl.sum(x * x, axis=1)
+    if DIM_REST > 0:
         total += tl.sum(x_rest * x_rest, axis=1)
     term = tl.rsqrt(total * (1.0 / tl.cast(GROUP_SIZE, tl.float32)) + eps)
     terms_base = terms_ptr + group * tokens + tl.cast(token_start, tl.int64)
@@ -365,9 +380,6 @@ def gated_rms_norm_out_2(x_ptr, weight_ptr, bias_ptr, z_ptr, terms_ptr, out_ptr,
     y = x * term[:, None] * weight[None, :]
     bias_base = bias_ptr + group * bias_group_stride
     bias = tl.load(bias_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
-    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
     gate = tl.sigmoid(z)
     out_base = out_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     tl.store(out_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
@@ -376,8 +388,6 @@ def gated_rms_norm_out_2(x_ptr, weight_ptr, bias_ptr, z_ptr, terms_ptr, out_ptr,
         weight_rest = tl.load(weight_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
         y_rest = x_rest * term[:, None] * weight_rest[None, :]
         bias_rest = tl.load(bias_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
-        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         gate_rest = tl.sigmoid(z_rest)
         tl.store(out_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
                  ((y_rest + bias_rest[None, :]) * gate_rest).to(IO), mask=token_ok[:, None] & dim_ok_rest[None, :])
@@ -410,6 +420,9 @@ def gated_rms_norm_dz_2(dout_ptr, x_ptr, terms_ptr, weight_ptr, bias_ptr, z_ptr,
     x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
     terms_base = terms_ptr + group * tokens + tl.cast(token_start, tl.int64)
     terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
     weight_base = weight_ptr + group * weight_group_stride
@@ -418,9 +431,6 @@ def gated_rms_norm_dz_2(dout_ptr, x_ptr, terms_ptr, weight_ptr, bias_ptr, z_ptr,
     bias_base = bias_ptr + group * bias_group_stride
     bias = tl.load(bias_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
     dgate = dout * (y + bias[None, :])
-    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
     gate = tl.sigmoid(z)
     dz_base = dz_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     # write_dz (spec.py:25)
@@ -445,12 +455,6 @@ def gated_rms_norm_dx_2(dout_ptr, z_ptr, weight_ptr, terms_ptr, x_ptr, dx_ptr, d
                        else dweight_sum_ptr)
     dbias_sum_own = (dbias_sum_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
                      else dbias_sum_ptr)
-    task = tl.program_id(0)
-    whole_task = first_task + task if ORDERED else task
-    group = tl.cast(whole_task // token_blocks, tl.int64)
-    token_start = whole_task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -459,34 +463,43 @@ def gated_rms_norm_dx_2(dout_ptr, z_ptr, weight_ptr, terms_ptr, x_ptr, dx_ptr, d
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
+    task = tl.program_id(0)
+    whole_task = first_task + task if ORDERED else task
+    group = tl.cast(whole_task // token_blocks, tl.int64)
+    token_start = whole_task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     dout_base = dout_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     gate = tl.sigmoid(z)
     dy = dout * gate
     weight_base = weight_ptr + group * weight_group_stride
     weight = tl.load(weight_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
     terms_base = terms_ptr + group * tokens + tl.cast(token_start, tl.int64)
     terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
     # write_dx (spec.py:13)
     sum_dim = tl.zeros([TOKEN_BLOCK], tl.float32)
     term = dy * x
     sum_dim += tl.sum(tl.where(dim_ok[None, :], term * weight[None, :], 0.0), axis=1)
     if DIM_REST > 0:
-        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         gate_rest = tl.sigmoid(z_rest)
         dy_rest = dout_rest * gate_rest
-        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         term_rest = dy_rest * x_rest
         weight_rest = tl.load(weight_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
         sum_dim += tl.sum(tl.where(dim_ok_rest[None, :], term_rest * weight_rest[None, :], 0.0), axis=1)
@@ -524,12 +537,6 @@ def gated_rms_norm_dx_dz_2(dout_ptr, z_ptr, weight_ptr, terms_ptr, x_ptr, bias_p
                        else dweight_sum_ptr)
     dbias_sum_own = (dbias_sum_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
                      else dbias_sum_ptr)
-    task = tl.program_id(0)
-    whole_task = first_task + task if ORDERED else task
-    group = tl.cast(whole_task // token_blocks, tl.int64)
-    token_start = whole_task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -538,34 +545,43 @@ def gated_rms_norm_dx_dz_2(dout_ptr, z_ptr, weight_ptr, terms_ptr, x_ptr, bias_p
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
+    task = tl.program_id(0)
+    whole_task = first_task + task if ORDERED else task
+    group = tl.cast(whole_task // token_blocks, tl.int64)
+    token_start = whole_task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     dout_base = dout_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     gate = tl.sigmoid(z)
     dy = dout * gate
     weight_base = weight_ptr + group * weight_group_stride
     weight = tl.load(weight_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
     terms_base = terms_ptr + group * tokens + tl.cast(token_start, tl.int64)
     terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
     # write_dx (spec.py:13)
     sum_dim = tl.zeros([TOKEN_BLOCK], tl.float32)
     term = dy * x
     sum_dim += tl.sum(tl.where(dim_ok[None, :], term * weight[None, :], 0.0), axis=1)
     if DIM_REST > 0:
-        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         gate_rest = tl.sigmoid(z_rest)
         dy_rest = dout_rest * gate_rest
-        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         term_rest = dy_rest * x_rest
         weight_rest = tl.load(weight_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
         sum_dim += tl.sum(tl.where(dim_ok_rest[None, :], term_rest * weight_rest[None, :], 0.0), axis=1)
@@ -610,11 +626,6 @@ def gated_rms_norm_out_3(x_ptr, z_ptr, weight_ptr, bias_ptr, terms_ptr, out_ptr,
                          TOKEN_BLOCK: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     IO: tl.constexpr = x_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    group = tl.cast(task // token_blocks, tl.int64)
-    token_start = task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -623,22 +634,29 @@ def gated_rms_norm_out_3(x_ptr, z_ptr, weight_ptr, bias_ptr, terms_ptr, out_ptr,
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
-    # write_terms (spec.py:13)
-    total = tl.zeros([TOKEN_BLOCK], tl.float32)
+    task = tl.program_id(0)
+    group = tl.cast(task // token_blocks, tl.int64)
+    token_start = task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    # write_terms (spec.py:13)
+    total = tl.zeros([TOKEN_BLOCK], tl.float32)
     gate = z * tl.sigmoid(z)
     term = x * gate
     total += tl.sum(tl.where(dim_ok[None, :], term * term, 0.0), axis=1)
     if DIM_REST > 0:
-        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         gate_rest = z_rest * tl.sigmoid(z_rest)
         term_rest = x_rest * gate_rest
         total += tl.sum(tl.where(dim_ok_rest[None, :], term_rest * term_rest, 0.0), axis=1)
@@ -671,12 +689,6 @@ def gated_rms_norm_dx_3(dout_ptr, weight_ptr, terms_ptr, x_ptr, z_ptr, dx_ptr, d
                        else dweight_sum_ptr)
     dbias_sum_own = (dbias_sum_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
                      else dbias_sum_ptr)
-    task = tl.program_id(0)
-    whole_task = first_task + task if ORDERED else task
-    group = tl.cast(whole_task // token_blocks, tl.int64)
-    token_start = whole_task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -685,19 +697,34 @@ def gated_rms_norm_dx_3(dout_ptr, weight_ptr, terms_ptr, x_ptr, z_ptr, dx_ptr, d
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
+    task = tl.program_id(0)
+    whole_task = first_task + task if ORDERED else task
+    group = tl.cast(whole_task // token_blocks, tl.int64)
+    token_start = whole_task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     dout_base = dout_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     weight_base = weight_ptr + group * weight_group_stride
     weight = tl.load(weight_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
     terms_base = terms_ptr + group * tokens + tl.cast(token_start, tl.int64)
     terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
     gate = z * tl.sigmoid(z)
     term = x * gate
     # write_dx (spec.py:26)
@@ -705,12 +732,6 @@ def gated_rms_norm_dx_3(dout_ptr, weight_ptr, terms_ptr, x_ptr, z_ptr, dx_ptr, d
     term_2 = dout * term
     sum_dim += tl.sum(tl.where(dim_ok[None, :], term_2 * weight[None, :], 0.0), axis=1)
     if DIM_REST > 0:
-        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         gate_rest = z_rest * tl.sigmoid(z_rest)
         term_rest = x_rest * gate_rest
         term_2_rest = dout_rest * term_rest
@@ -749,12 +770,6 @@ def gated_rms_norm_dx_dz_3(dout_ptr, weight_ptr, terms_ptr, x_ptr, z_ptr, dx_ptr
                        else dweight_sum_ptr)
     dbias_sum_own = (dbias_sum_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
                      else dbias_sum_ptr)
-    task = tl.program_id(0)
-    whole_task = first_task + task if ORDERED else task
-    group = tl.cast(whole_task // token_blocks, tl.int64)
-    token_start = whole_task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -763,19 +778,34 @@ def gated_rms_norm_dx_dz_3(dout_ptr, weight_ptr, terms_ptr, x_ptr, z_ptr, dx_ptr
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
+    task = tl.program_id(0)
+    whole_task = first_task + task if ORDERED else task
+    group = tl.cast(whole_task // token_blocks, tl.int64)
+    token_start = whole_task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     dout_base = dout_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     weight_base = weight_ptr + group * weight_group_stride
     weight = tl.load(weight_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
     terms_base = terms_ptr + group * tokens + tl.cast(token_start, tl.int64)
     terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
     term = tl.sigmoid(z)
     gate = z * term
     term_2 = x * gate
@@ -784,12 +814,6 @@ def gated_rms_norm_dx_dz_3(dout_ptr, weight_ptr, terms_ptr, x_ptr, z_ptr, dx_ptr
     term_3 = dout * term_2
     sum_dim += tl.sum(tl.where(dim_ok[None, :], term_3 * weight[None, :], 0.0), axis=1)
     if DIM_REST > 0:
-        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         term_rest = tl.sigmoid(z_rest)
         gate_rest = z_rest * term_rest
         term_2_rest = x_rest * gate_rest
@@ -832,11 +856,6 @@ def gated_rms_norm_out_4(x_ptr, z_ptr, weight_ptr, bias_ptr, terms_ptr, out_ptr,
                          TOKEN_BLOCK: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     IO: tl.constexpr = x_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    group = tl.cast(task // token_blocks, tl.int64)
-    token_start = task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -845,22 +864,29 @@ def gated_rms_norm_out_4(x_ptr, z_ptr, weight_ptr, bias_ptr, terms_ptr, out_ptr,
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
-    # write_terms (spec.py:13)
-    total = tl.zeros([TOKEN_BLOCK], tl.float32)
+    task = tl.program_id(0)
+    group = tl.cast(task // token_blocks, tl.int64)
+    token_start = task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    # write_terms (spec.py:13)
+    total = tl.zeros([TOKEN_BLOCK], tl.float32)
     gate = tl.sigmoid(z)
     term = x * gate
     total += tl.sum(tl.where(dim_ok[None, :], term * term, 0.0), axis=1)
     if DIM_REST > 0:
-        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         gate_rest = tl.sigmoid(z_rest)
         term_rest = x_rest * gate_rest
         total += tl.sum(tl.where(dim_ok_rest[None, :], term_rest * term_rest, 0.0), axis=1)
@@ -894,12 +920,6 @@ def gated_rms_norm_dx_dz_4(dout_ptr, weight_ptr, terms_ptr, x_ptr, z_ptr, dx_ptr
                        else dweight_sum_ptr)
     dbias_sum_own = (dbias_sum_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
                      else dbias_sum_ptr)
-    task = tl.program_id(0)
-    whole_task = first_task + task if ORDERED else task
-    group = tl.cast(whole_task // token_blocks, tl.int64)
-    token_start = whole_task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -908,19 +928,34 @@ def gated_rms_norm_dx_dz_4(dout_ptr, weight_ptr, terms_ptr, x_ptr, z_ptr, dx_ptr
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
+    task = tl.program_id(0)
+    whole_task = first_task + task if ORDERED else task
+    group = tl.cast(whole_task // token_blocks, tl.int64)
+    token_start = whole_task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     dout_base = dout_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     weight_base = weight_ptr + group * weight_group_stride
     weight = tl.load(weight_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
     terms_base = terms_ptr + group * tokens + tl.cast(token_start, tl.int64)
     terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
     gate = tl.sigmoid(z)
     term = x * gate
     # write_dx (spec.py:26)
@@ -928,12 +963,6 @@ def gated_rms_norm_dx_dz_4(dout_ptr, weight_ptr, terms_ptr, x_ptr, z_ptr, dx_ptr
     term_2 = dout * term
     sum_dim += tl.sum(tl.where(dim_ok[None, :], term_2 * weight[None, :], 0.0), axis=1)
     if DIM_REST > 0:
-        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         gate_rest = tl.sigmoid(z_rest)
         term_rest = x_rest * gate_rest
         term_2_rest = dout_rest * term_rest
@@ -973,11 +1002,6 @@ def gated_rms_norm_out_5(x_ptr, z_ptr, weight_ptr, terms_ptr, out_ptr, eps, toke
                          GROUP_SIZE: tl.constexpr, DIM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     IO: tl.constexpr = x_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    group = tl.cast(task // token_blocks, tl.int64)
-    token_start = task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -986,22 +1010,31 @@ def gated_rms_norm_out_5(x_ptr, z_ptr, weight_ptr, terms_ptr, out_ptr, eps, toke
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
-    # write_terms (spec.py:13)
-    total = tl.zeros([TOKEN_BLOCK], tl.float32)
+    task = tl.program_id(0)
+    group = tl.cast(task // token_blocks, tl.int64)
+    token_start = task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-    total += tl.sum(x * x, axis=1)
     if DIM_REST > 0:
         x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
                          mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    # write_terms (spec.py:13)
+    total = tl.zeros([TOKEN_BLOCK], tl.float32)
+    total += tl.sum(x * x, axis=1)
+    if DIM_REST > 0:
         total += tl.sum(x_rest * x_rest, axis=1)
     term = tl.rsqrt(total * (1.0 / tl.cast(GROUP_SIZE, tl.float32)) + eps)
     terms_base = terms_ptr + group * tokens + tl.cast(token_start, tl.int64)
     tl.store(terms_base + tl.arange(0, TOKEN_BLOCK), term, mask=token_ok)
-    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
     gate = z * tl.sigmoid(z)
     weight_base = weight_ptr + group * weight_group_stride
     weight = tl.load(weight_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
@@ -1009,8 +1042,6 @@ def gated_rms_norm_out_5(x_ptr, z_ptr, weight_ptr, terms_ptr, out_ptr, eps, toke
     tl.store(out_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
              (x * gate * term[:, None] * weight[None, :]).to(IO), mask=token_ok[:, None] & dim_ok[None, :])
     if DIM_REST > 0:
-        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         gate_rest = z_rest * tl.sigmoid(z_rest)
         weight_rest = tl.load(weight_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
         tl.store(out_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
@@ -1026,12 +1057,6 @@ def gated_rms_norm_dx_5(x_ptr, dout_ptr, z_ptr, weight_ptr, terms_ptr, dx_ptr, d
     IO: tl.constexpr = x_ptr.dtype.element_ty
     dweight_sum_own = (dweight_sum_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED
                        else dweight_sum_ptr)
-    task = tl.program_id(0)
-    whole_task = first_task + task if ORDERED else task
-    group = tl.cast(whole_task // token_blocks, tl.int64)
-    token_start = whole_task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -1040,29 +1065,38 @@ def gated_rms_norm_dx_5(x_ptr, dout_ptr, z_ptr, weight_ptr, terms_ptr, dx_ptr, d
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
+    task = tl.program_id(0)
+    whole_task = first_task + task if ORDERED else task
+    group = tl.cast(whole_task // token_blocks, tl.int64)
+    token_start = whole_task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-    # write_dx (spec.py:26)
-    sum_dim = tl.zeros([TOKEN_BLOCK], tl.float32)
+    if DIM_REST > 0:
+        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     dout_base = dout_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    # write_dx (spec.py:26)
+    sum_dim = tl.zeros([TOKEN_BLOCK], tl.float32)
     gate = z * tl.sigmoid(z)
     term = dout * (x * gate)
     weight_base = weight_ptr + group * weight_group_stride
     weight = tl.load(weight_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
     sum_dim += tl.sum(tl.where(dim_ok[None, :], term * weight[None, :], 0.0), axis=1)
     if DIM_REST > 0:
-        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         gate_rest = z_rest * tl.sigmoid(z_rest)
         term_rest = dout_rest * (x_rest * gate_rest)
         weight_rest = tl.load(weight_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
@@ -1141,12 +1175,6 @@ def gated_rms_norm_dx_dz_5(x_ptr, dout_ptr, z_ptr, weight_ptr, terms_ptr, dx_ptr
     IO: tl.constexpr = x_ptr.dtype.element_ty
     dweight_sum_own = (dweight_sum_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED
                        else dweight_sum_ptr)
-    task = tl.program_id(0)
-    whole_task = first_task + task if ORDERED else task
-    group = tl.cast(whole_task // token_blocks, tl.int64)
-    token_start = whole_task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -1155,17 +1183,32 @@ def gated_rms_norm_dx_dz_5(x_ptr, dout_ptr, z_ptr, weight_ptr, terms_ptr, dx_ptr
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
+    task = tl.program_id(0)
+    whole_task = first_task + task if ORDERED else task
+    group = tl.cast(whole_task // token_blocks, tl.int64)
+    token_start = whole_task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-    # write_dx (spec.py:26)
-    sum_dim = tl.zeros([TOKEN_BLOCK], tl.float32)
+    if DIM_REST > 0:
+        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     dout_base = dout_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    # write_dx (spec.py:26)
+    sum_dim = tl.zeros([TOKEN_BLOCK], tl.float32)
     term = tl.sigmoid(z)
     gate = z * term
     term_2 = dout * (x * gate)
@@ -1173,12 +1216,6 @@ def gated_rms_norm_dx_dz_5(x_ptr, dout_ptr, z_ptr, weight_ptr, terms_ptr, dx_ptr
     weight = tl.load(weight_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
     sum_dim += tl.sum(tl.where(dim_ok[None, :], term_2 * weight[None, :], 0.0), axis=1)
     if DIM_REST > 0:
-        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         term_rest = tl.sigmoid(z_rest)
         gate_rest = z_rest * term_rest
         term_2_rest = dout_rest * (x_rest * gate_rest)
@@ -1220,11 +1257,6 @@ def gated_rms_norm_out_6(x_ptr, z_ptr, weight_ptr, terms_ptr, out_ptr, eps, toke
                          GROUP_SIZE: tl.constexpr, DIM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     IO: tl.constexpr = x_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    group = tl.cast(task // token_blocks, tl.int64)
-    token_start = task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -1233,22 +1265,31 @@ def gated_rms_norm_out_6(x_ptr, z_ptr, weight_ptr, terms_ptr, out_ptr, eps, toke
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
-    # write_terms (spec.py:13)
-    total = tl.zeros([TOKEN_BLOCK], tl.float32)
+    task = tl.program_id(0)
+    group = tl.cast(task // token_blocks, tl.int64)
+    token_start = task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-    total += tl.sum(x * x, axis=1)
     if DIM_REST > 0:
         x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
                          mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    # write_terms (spec.py:13)
+    total = tl.zeros([TOKEN_BLOCK], tl.float32)
+    total += tl.sum(x * x, axis=1)
+    if DIM_REST > 0:
         total += tl.sum(x_rest * x_rest, axis=1)
     term = tl.rsqrt(total * (1.0 / tl.cast(GROUP_SIZE, tl.float32)) + eps)
     terms_base = terms_ptr + group * tokens + tl.cast(token_start, tl.int64)
     tl.store(terms_base + tl.arange(0, TOKEN_BLOCK), term, mask=token_ok)
-    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
     gate = tl.sigmoid(z)
     weight_base = weight_ptr + group * weight_group_stride
     weight = tl.load(weight_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
@@ -1256,8 +1297,6 @@ def gated_rms_norm_out_6(x_ptr, z_ptr, weight_ptr, terms_ptr, out_ptr, eps, toke
     tl.store(out_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
              (x * gate * term[:, None] * weight[None, :]).to(IO), mask=token_ok[:, None] & dim_ok[None, :])
     if DIM_REST > 0:
-        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         gate_rest = tl.sigmoid(z_rest)
         weight_rest = tl.load(weight_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
         tl.store(out_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
@@ -1316,12 +1355,6 @@ def gated_rms_norm_dx_6(x_ptr, dout_ptr, z_ptr, weight_ptr, terms_ptr, dx_ptr, d
     IO: tl.constexpr = x_ptr.dtype.element_ty
     dweight_sum_own = (dweight_sum_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED
                        else dweight_sum_ptr)
-    task = tl.program_id(0)
-    whole_task = first_task + task if ORDERED else task
-    group = tl.cast(whole_task // token_blocks, tl.int64)
-    token_start = whole_task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -1330,29 +1363,38 @@ def gated_rms_norm_dx_6(x_ptr, dout_ptr, z_ptr, weight_ptr, terms_ptr, dx_ptr, d
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
+    task = tl.program_id(0)
+    whole_task = first_task + task if ORDERED else task
+    group = tl.cast(whole_task // token_blocks, tl.int64)
+    token_start = whole_task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-    # write_dx (spec.py:26)
-    sum_dim = tl.zeros([TOKEN_BLOCK], tl.float32)
+    if DIM_REST > 0:
+        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     dout_base = dout_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    # write_dx (spec.py:26)
+    sum_dim = tl.zeros([TOKEN_BLOCK], tl.float32)
     gate = tl.sigmoid(z)
     term = dout * (x * gate)
     weight_base = weight_ptr + group * weight_group_stride
     weight = tl.load(weight_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
     sum_dim += tl.sum(tl.where(dim_ok[None, :], term * weight[None, :], 0.0), axis=1)
     if DIM_REST > 0:
-        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         gate_rest = tl.sigmoid(z_rest)
         term_rest = dout_rest * (x_rest * gate_rest)
         weight_rest = tl.load(weight_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
@@ -1386,12 +1428,6 @@ def gated_rms_norm_dx_dz_6(x_ptr, dout_ptr, z_ptr, weight_ptr, terms_ptr, dx_ptr
     IO: tl.constexpr = x_ptr.dtype.element_ty
     dweight_sum_own = (dweight_sum_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED
                        else dweight_sum_ptr)
-    task = tl.program_id(0)
-    whole_task = first_task + task if ORDERED else task
-    group = tl.cast(whole_task // token_blocks, tl.int64)
-    token_start = whole_task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -1400,29 +1436,38 @@ def gated_rms_norm_dx_dz_6(x_ptr, dout_ptr, z_ptr, weight_ptr, terms_ptr, dx_ptr
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
+    task = tl.program_id(0)
+    whole_task = first_task + task if ORDERED else task
+    group = tl.cast(whole_task // token_blocks, tl.int64)
+    token_start = whole_task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-    # write_dx (spec.py:26)
-    sum_dim = tl.zeros([TOKEN_BLOCK], tl.float32)
+    if DIM_REST > 0:
+        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     dout_base = dout_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    # write_dx (spec.py:26)
+    sum_dim = tl.zeros([TOKEN_BLOCK], tl.float32)
     gate = tl.sigmoid(z)
     term = dout * (x * gate)
     weight_base = weight_ptr + group * weight_group_stride
     weight = tl.load(weight_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
     sum_dim += tl.sum(tl.where(dim_ok[None, :], term * weight[None, :], 0.0), axis=1)
     if DIM_REST > 0:
-        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         gate_rest = tl.sigmoid(z_rest)
         term_rest = dout_rest * (x_rest * gate_rest)
         weight_rest = tl.load(weight_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
@@ -1460,11 +1505,6 @@ def gated_rms_norm_out_7(x_ptr, z_ptr, weight_ptr, terms_ptr, out_ptr, eps, toke
                          GROUP_SIZE: tl.constexpr, DIM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     IO: tl.constexpr = x_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    group = tl.cast(task // token_blocks, tl.int64)
-    token_start = task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -1473,22 +1513,29 @@ def gated_rms_norm_out_7(x_ptr, z_ptr, weight_ptr, terms_ptr, out_ptr, eps, toke
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
-    # write_terms (spec.py:13)
-    total = tl.zeros([TOKEN_BLOCK], tl.float32)
+    task = tl.program_id(0)
+    group = tl.cast(task // token_blocks, tl.int64)
+    token_start = task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    # write_terms (spec.py:13)
+    total = tl.zeros([TOKEN_BLOCK], tl.float32)
     gate = z * tl.sigmoid(z)
     term = x * gate
     total += tl.sum(tl.where(dim_ok[None, :], term * term, 0.0), axis=1)
     if DIM_REST > 0:
-        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         gate_rest = z_rest * tl.sigmoid(z_rest)
         term_rest = x_rest * gate_rest
         total += tl.sum(tl.where(dim_ok_rest[None, :], term_rest * term_rest, 0.0), axis=1)
@@ -1515,12 +1562,6 @@ def gated_rms_norm_dx_7(dout_ptr, weight_ptr, terms_ptr, x_ptr, z_ptr, dx_ptr, d
     IO: tl.constexpr = dout_ptr.dtype.element_ty
     dweight_sum_own = (dweight_sum_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED
                        else dweight_sum_ptr)
-    task = tl.program_id(0)
-    whole_task = first_task + task if ORDERED else task
-    group = tl.cast(whole_task // token_blocks, tl.int64)
-    token_start = whole_task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -1529,19 +1570,34 @@ def gated_rms_norm_dx_7(dout_ptr, weight_ptr, terms_ptr, x_ptr, z_ptr, dx_ptr, d
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
+    task = tl.program_id(0)
+    whole_task = first_task + task if ORDERED else task
+    group = tl.cast(whole_task // token_blocks, tl.int64)
+    token_start = whole_task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     dout_base = dout_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     weight_base = weight_ptr + group * weight_group_stride
     weight = tl.load(weight_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
     terms_base = terms_ptr + group * tokens + tl.cast(token_start, tl.int64)
     terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
     gate = z * tl.sigmoid(z)
     term = x * gate
     # write_dx (spec.py:26)
@@ -1549,12 +1605,6 @@ def gated_rms_norm_dx_7(dout_ptr, weight_ptr, terms_ptr, x_ptr, z_ptr, dx_ptr, d
     term_2 = dout * term
     sum_dim += tl.sum(tl.where(dim_ok[None, :], term_2 * weight[None, :], 0.0), axis=1)
     if DIM_REST > 0:
-        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         gate_rest = z_rest * tl.sigmoid(z_rest)
         term_rest = x_rest * gate_rest
         term_2_rest = dout_rest * term_rest
@@ -1587,12 +1637,6 @@ def gated_rms_norm_dx_dz_7(dout_ptr, weight_ptr, terms_ptr, x_ptr, z_ptr, dx_ptr
     IO: tl.constexpr = dout_ptr.dtype.element_ty
     dweight_sum_own = (dweight_sum_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED
                        else dweight_sum_ptr)
-    task = tl.program_id(0)
-    whole_task = first_task + task if ORDERED else task
-    group = tl.cast(whole_task // token_blocks, tl.int64)
-    token_start = whole_task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -1601,19 +1645,34 @@ def gated_rms_norm_dx_dz_7(dout_ptr, weight_ptr, terms_ptr, x_ptr, z_ptr, dx_ptr
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
+    task = tl.program_id(0)
+    whole_task = first_task + task if ORDERED else task
+    group = tl.cast(whole_task // token_blocks, tl.int64)
+    token_start = whole_task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     dout_base = dout_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     weight_base = weight_ptr + group * weight_group_stride
     weight = tl.load(weight_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
     terms_base = terms_ptr + group * tokens + tl.cast(token_start, tl.int64)
     terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
     term = tl.sigmoid(z)
     gate = z * term
     term_2 = x * gate
@@ -1622,12 +1681,6 @@ def gated_rms_norm_dx_dz_7(dout_ptr, weight_ptr, terms_ptr, x_ptr, z_ptr, dx_ptr
     term_3 = dout * term_2
     sum_dim += tl.sum(tl.where(dim_ok[None, :], term_3 * weight[None, :], 0.0), axis=1)
     if DIM_REST > 0:
-        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         term_rest = tl.sigmoid(z_rest)
         gate_rest = z_rest * term_rest
         term_2_rest = x_rest * gate_rest
@@ -1666,11 +1719,6 @@ def gated_rms_norm_out_8(x_ptr, z_ptr, weight_ptr, terms_ptr, out_ptr, eps, toke
                          GROUP_SIZE: tl.constexpr, DIM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     IO: tl.constexpr = x_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    group = tl.cast(task // token_blocks, tl.int64)
-    token_start = task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -1679,22 +1727,29 @@ def gated_rms_norm_out_8(x_ptr, z_ptr, weight_ptr, terms_ptr, out_ptr, eps, toke
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
-    # write_terms (spec.py:13)
-    total = tl.zeros([TOKEN_BLOCK], tl.float32)
+    task = tl.program_id(0)
+    group = tl.cast(task // token_blocks, tl.int64)
+    token_start = task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    # write_terms (spec.py:13)
+    total = tl.zeros([TOKEN_BLOCK], tl.float32)
     gate = tl.sigmoid(z)
     term = x * gate
     total += tl.sum(tl.where(dim_ok[None, :], term * term, 0.0), axis=1)
     if DIM_REST > 0:
-        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         gate_rest = tl.sigmoid(z_rest)
         term_rest = x_rest * gate_rest
         total += tl.sum(tl.where(dim_ok_rest[None, :], term_rest * term_rest, 0.0), axis=1)
@@ -1721,12 +1776,6 @@ def gated_rms_norm_dx_8(dout_ptr, weight_ptr, terms_ptr, x_ptr, z_ptr, dx_ptr, d
     IO: tl.constexpr = dout_ptr.dtype.element_ty
     dweight_sum_own = (dweight_sum_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED
                        else dweight_sum_ptr)
-    task = tl.program_id(0)
-    whole_task = first_task + task if ORDERED else task
-    group = tl.cast(whole_task // token_blocks, tl.int64)
-    token_start = whole_task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -1735,19 +1784,34 @@ def gated_rms_norm_dx_8(dout_ptr, weight_ptr, terms_ptr, x_ptr, z_ptr, dx_ptr, d
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
+    task = tl.program_id(0)
+    whole_task = first_task + task if ORDERED else task
+    group = tl.cast(whole_task // token_blocks, tl.int64)
+    token_start = whole_task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     dout_base = dout_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     weight_base = weight_ptr + group * weight_group_stride
     weight = tl.load(weight_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
     terms_base = terms_ptr + group * tokens + tl.cast(token_start, tl.int64)
     terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
     gate = tl.sigmoid(z)
     term = x * gate
     # write_dx (spec.py:26)
@@ -1755,12 +1819,6 @@ def gated_rms_norm_dx_8(dout_ptr, weight_ptr, terms_ptr, x_ptr, z_ptr, dx_ptr, d
     term_2 = dout * term
     sum_dim += tl.sum(tl.where(dim_ok[None, :], term_2 * weight[None, :], 0.0), axis=1)
     if DIM_REST > 0:
-        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         gate_rest = tl.sigmoid(z_rest)
         term_rest = x_rest * gate_rest
         term_2_rest = dout_rest * term_rest
@@ -1793,12 +1851,6 @@ def gated_rms_norm_dx_dz_8(dout_ptr, weight_ptr, terms_ptr, x_ptr, z_ptr, dx_ptr
     IO: tl.constexpr = dout_ptr.dtype.element_ty
     dweight_sum_own = (dweight_sum_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED
                        else dweight_sum_ptr)
-    task = tl.program_id(0)
-    whole_task = first_task + task if ORDERED else task
-    group = tl.cast(whole_task // token_blocks, tl.int64)
-    token_start = whole_task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -1807,19 +1859,34 @@ def gated_rms_norm_dx_dz_8(dout_ptr, weight_ptr, terms_ptr, x_ptr, z_ptr, dx_ptr
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
+    task = tl.program_id(0)
+    whole_task = first_task + task if ORDERED else task
+    group = tl.cast(whole_task // token_blocks, tl.int64)
+    token_start = whole_task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     dout_base = dout_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     weight_base = weight_ptr + group * weight_group_stride
     weight = tl.load(weight_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
     terms_base = terms_ptr + group * tokens + tl.cast(token_start, tl.int64)
     terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-    z_base = z_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    z = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
     gate = tl.sigmoid(z)
     term = x * gate
     # write_dx (spec.py:26)
@@ -1827,12 +1894,6 @@ def gated_rms_norm_dx_dz_8(dout_ptr, weight_ptr, terms_ptr, x_ptr, z_ptr, dx_ptr
     term_2 = dout * term
     sum_dim += tl.sum(tl.where(dim_ok[None, :], term_2 * weight[None, :], 0.0), axis=1)
     if DIM_REST > 0:
-        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        z_rest = tl.load(z_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         gate_rest = tl.sigmoid(z_rest)
         term_rest = x_rest * gate_rest
         term_2_rest = dout_rest * term_rest
@@ -1955,12 +2016,6 @@ def rms_norm_dx(dout_ptr, weight_ptr, terms_ptr, x_ptr, dx_ptr, dweight_sum_ptr,
                        else dweight_sum_ptr)
     dbias_sum_own = (dbias_sum_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
                      else dbias_sum_ptr)
-    task = tl.program_id(0)
-    whole_task = first_task + task if ORDERED else task
-    group = tl.cast(whole_task // token_blocks, tl.int64)
-    token_start = whole_task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -1969,25 +2024,33 @@ def rms_norm_dx(dout_ptr, weight_ptr, terms_ptr, x_ptr, dx_ptr, dweight_sum_ptr,
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
+    task = tl.program_id(0)
+    whole_task = first_task + task if ORDERED else task
+    group = tl.cast(whole_task // token_blocks, tl.int64)
+    token_start = whole_task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     dout_base = dout_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     weight_base = weight_ptr + group * weight_group_stride
     weight = tl.load(weight_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
     terms_base = terms_ptr + group * tokens + tl.cast(token_start, tl.int64)
     terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
     # write_dx (spec.py:13)
     sum_dim = tl.zeros([TOKEN_BLOCK], tl.float32)
     term = dout * x
     sum_dim += tl.sum(term * weight[None, :], axis=1)
     if DIM_REST > 0:
-        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         term_rest = dout_rest * x_rest
         weight_rest = tl.load(weight_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
         sum_dim += tl.sum(term_rest * weight_rest[None, :], axis=1)
@@ -2133,12 +2196,6 @@ def rms_norm_dx_2(dout_ptr, weight_ptr, terms_ptr, x_ptr, dx_ptr, dweight_sum_pt
     IO: tl.constexpr = dout_ptr.dtype.element_ty
     dweight_sum_own = (dweight_sum_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED
                        else dweight_sum_ptr)
-    task = tl.program_id(0)
-    whole_task = first_task + task if ORDERED else task
-    group = tl.cast(whole_task // token_blocks, tl.int64)
-    token_start = whole_task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -2147,25 +2204,33 @@ def rms_norm_dx_2(dout_ptr, weight_ptr, terms_ptr, x_ptr, dx_ptr, dweight_sum_pt
         dim_ok_rest = inside(dim_rest, GROUP_SIZE, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, GROUP_SIZE, DIM_BLOCK)
+    task = tl.program_id(0)
+    whole_task = first_task + task if ORDERED else task
+    group = tl.cast(whole_task // token_blocks, tl.int64)
+    token_start = whole_task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
     dout_base = dout_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
     dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
+    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    if DIM_REST > 0:
+        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
+                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
     weight_base = weight_ptr + group * weight_group_stride
     weight = tl.load(weight_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
     terms_base = terms_ptr + group * tokens + tl.cast(token_start, tl.int64)
     terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-    x_base = x_ptr + (tl.cast(token_start, tl.int64) * groups + group) * GROUP_SIZE
-    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
     # write_dx (spec.py:13)
     sum_dim = tl.zeros([TOKEN_BLOCK], tl.float32)
     term = dout * x
     sum_dim += tl.sum(term * weight[None, :], axis=1)
     if DIM_REST > 0:
-        dout_rest = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                            mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
-        x_rest = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * groups * GROUP_SIZE + dim_rest[None, :],
-                         mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
         term_rest = dout_rest * x_rest
         weight_rest = tl.load(weight_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
         sum_dim += tl.sum(term_rest * weight_rest[None, :], axis=1)

@@ -50,7 +50,7 @@ def gated_rms_norm_dx_ascend(group_size: int, itemsize: int, vector_cores: int, 
 
 def gated_rms_norm_dx_cuda(group_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(group_size, 1)
-    token_block = power_of_two(32, 1, (98304 - dim_block) // (3*dim_block + 1))
+    token_block = power_of_two(64, 1, (98304 - dim_block) // (3*dim_block + 1))
     num_warps = enough_warps(1, 16, 32, dim_block*token_block)
     num_stages = 2
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
@@ -64,7 +64,7 @@ def gated_rms_norm_dz_ascend(group_size: int, itemsize: int, vector_cores: int, 
 
 def gated_rms_norm_dz_cuda(group_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(group_size, 1, 128)
-    token_block = power_of_two(32, 1)
+    token_block = power_of_two(64, 1)
     num_warps = enough_warps(1, 16, 32, dim_block*token_block)
     num_stages = 2
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
@@ -90,7 +90,7 @@ def gated_rms_norm_dx_dz_ascend(group_size: int, itemsize: int, vector_cores: in
 
 def gated_rms_norm_dx_dz_cuda(group_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(group_size, 1)
-    token_block = power_of_two(32, 1, (98304 - 2*dim_block) // (3*dim_block + 1))
+    token_block = power_of_two(64, 1, (98304 - 2*dim_block) // (3*dim_block + 1))
     num_warps = enough_warps(1, 16, 32, dim_block*token_block)
     num_stages = 2
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
@@ -155,7 +155,7 @@ def gated_rms_norm_dz_2_ascend(group_size: int, itemsize: int, vector_cores: int
 
 def gated_rms_norm_dz_2_cuda(group_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(group_size, 1, 128)
-    token_block = power_of_two(32, 1)
+    token_block = power_of_two(64, 1)
     num_warps = enough_warps(1, 16, 32, dim_block*token_block)
     num_stages = 2
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
@@ -181,7 +181,7 @@ def gated_rms_norm_dx_2_ascend(group_size: int, itemsize: int, vector_cores: int
 
 def gated_rms_norm_dx_2_cuda(group_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(group_size, 1)
-    token_block = power_of_two(32, 1, (98304 - dim_block) // (3*dim_block + 1))
+    token_block = power_of_two(64, 1, (98304 - dim_block) // (3*dim_block + 1))
     num_warps = enough_warps(1, 16, 32, dim_block*token_block)
     num_stages = 2
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
@@ -208,7 +208,7 @@ def gated_rms_norm_dx_dz_2_ascend(group_size: int, itemsize: int, vector_cores: 
 
 def gated_rms_norm_dx_dz_2_cuda(group_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(group_size, 1)
-    token_block = power_of_two(32, 1, (98304 - 2*dim_block) // (3*dim_block + 1))
+    token_block = power_of_two(64, 1, (98304 - 2*dim_block) // (3*dim_block + 1))
     num_warps = enough_warps(1, 16, 32, dim_block*token_block)
     num_stages = 2
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
@@ -256,7 +256,7 @@ def gated_rms_norm_dx_3_ascend(group_size: int, itemsize: int, vector_cores: int
 
 def gated_rms_norm_dx_3_cuda(group_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(group_size, 1)
-    token_block = power_of_two(32, 1, (98304 - dim_block) // (3*dim_block + 1))
+    token_block = power_of_two(64, 1, (98304 - dim_block) // (3*dim_block + 1))
     num_warps = enough_warps(1, 16, 32, dim_block*token_block)
     num_stages = 2
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
@@ -283,7 +283,7 @@ def gated_rms_norm_dx_dz_3_ascend(group_size: int, itemsize: int, vector_cores: 
 
 def gated_rms_norm_dx_dz_3_cuda(group_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(group_size, 1)
-    token_block = power_of_two(32, 1, (98304 - dim_block) // (3*dim_block + 1))
+    token_block = power_of_two(64, 1, (98304 - dim_block) // (3*dim_block + 1))
     num_warps = enough_warps(1, 16, 32, dim_block*token_block)
     num_stages = 2
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
@@ -350,7 +350,7 @@ def gated_rms_norm_dx_dz_4_ascend(group_size: int, itemsize: int, vector_cores: 
 
 def gated_rms_norm_dx_dz_4_cuda(group_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(group_size, 1)
-    token_block = power_of_two(32, 1, (98304 - dim_block) // (3*dim_block + 1))
+    token_block = power_of_two(64, 1, (98304 - dim_block) // (3*dim_block + 1))
     num_warps = enough_warps(1, 16, 32, dim_block*token_block)
     num_stages = 2
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
@@ -398,7 +398,7 @@ def gated_rms_norm_dx_5_ascend(group_size: int, itemsize: int, vector_cores: int
 
 def gated_rms_norm_dx_5_cuda(group_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(group_size, 1)
-    token_block = power_of_two(32, 1, (98304 - dim_block) // (3*dim_block + 1))
+    token_block = power_of_two(64, 1, (98304 - dim_block) // (3*dim_block + 1))
     num_warps = enough_warps(1, 16, 32, dim_block*token_block)
     num_stages = 2
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
@@ -412,7 +412,7 @@ def gated_rms_norm_dz_3_ascend(group_size: int, itemsize: int, vector_cores: int
 
 def gated_rms_norm_dz_3_cuda(group_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(group_size, 1, 128)
-    token_block = power_of_two(32, 1)
+    token_block = power_of_two(64, 1)
     num_warps = enough_warps(1, 16, 32, dim_block*token_block)
     num_stages = 2
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
@@ -439,7 +439,7 @@ def gated_rms_norm_dx_dz_5_ascend(group_size: int, itemsize: int, vector_cores: 
 
 def gated_rms_norm_dx_dz_5_cuda(group_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(group_size, 1)
-    token_block = power_of_two(32, 1, (98304 - dim_block) // (3*dim_block + 1))
+    token_block = power_of_two(64, 1, (98304 - dim_block) // (3*dim_block + 1))
     num_warps = enough_warps(1, 16, 32, dim_block*token_block)
     num_stages = 2
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
@@ -475,7 +475,7 @@ def gated_rms_norm_dz_4_ascend(group_size: int, itemsize: int, vector_cores: int
 
 def gated_rms_norm_dz_4_cuda(group_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(group_size, 1, 128)
-    token_block = power_of_two(32, 1)
+    token_block = power_of_two(64, 1)
     num_warps = enough_warps(1, 16, 32, dim_block*token_block)
     num_stages = 2
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
@@ -501,7 +501,7 @@ def gated_rms_norm_dx_6_ascend(group_size: int, itemsize: int, vector_cores: int
 
 def gated_rms_norm_dx_6_cuda(group_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(group_size, 1)
-    token_block = power_of_two(32, 1, (98304 - dim_block) // (3*dim_block + 1))
+    token_block = power_of_two(64, 1, (98304 - dim_block) // (3*dim_block + 1))
     num_warps = enough_warps(1, 16, 32, dim_block*token_block)
     num_stages = 2
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
@@ -528,7 +528,7 @@ def gated_rms_norm_dx_dz_6_ascend(group_size: int, itemsize: int, vector_cores: 
 
 def gated_rms_norm_dx_dz_6_cuda(group_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(group_size, 1)
-    token_block = power_of_two(32, 1, (98304 - dim_block) // (3*dim_block + 1))
+    token_block = power_of_two(64, 1, (98304 - dim_block) // (3*dim_block + 1))
     num_warps = enough_warps(1, 16, 32, dim_block*token_block)
     num_stages = 2
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
@@ -576,7 +576,7 @@ def gated_rms_norm_dx_7_ascend(group_size: int, itemsize: int, vector_cores: int
 
 def gated_rms_norm_dx_7_cuda(group_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(group_size, 1)
-    token_block = power_of_two(32, 1, (98304 - dim_block) // (3*dim_block + 1))
+    token_block = power_of_two(64, 1, (98304 - dim_block) // (3*dim_block + 1))
     num_warps = enough_warps(1, 16, 32, dim_block*token_block)
     num_stages = 2
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
@@ -603,7 +603,7 @@ def gated_rms_norm_dx_dz_7_ascend(group_size: int, itemsize: int, vector_cores: 
 
 def gated_rms_norm_dx_dz_7_cuda(group_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(group_size, 1)
-    token_block = power_of_two(32, 1, (98304 - dim_block) // (3*dim_block + 1))
+    token_block = power_of_two(64, 1, (98304 - dim_block) // (3*dim_block + 1))
     num_warps = enough_warps(1, 16, 32, dim_block*token_block)
     num_stages = 2
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
@@ -651,7 +651,7 @@ def gated_rms_norm_dx_8_ascend(group_size: int, itemsize: int, vector_cores: int
 
 def gated_rms_norm_dx_8_cuda(group_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(group_size, 1)
-    token_block = power_of_two(32, 1, (98304 - dim_block) // (3*dim_block + 1))
+    token_block = power_of_two(64, 1, (98304 - dim_block) // (3*dim_block + 1))
     num_warps = enough_warps(1, 16, 32, dim_block*token_block)
     num_stages = 2
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
@@ -678,7 +678,7 @@ def gated_rms_norm_dx_dz_8_ascend(group_size: int, itemsize: int, vector_cores: 
 
 def gated_rms_norm_dx_dz_8_cuda(group_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(group_size, 1)
-    token_block = power_of_two(32, 1, (98304 - dim_block) // (3*dim_block + 1))
+    token_block = power_of_two(64, 1, (98304 - dim_block) // (3*dim_block + 1))
     num_warps = enough_warps(1, 16, 32, dim_block*token_block)
     num_stages = 2
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
@@ -710,7 +710,7 @@ def rms_norm_dbias_sum_ascend(group_size: int, itemsize: int, vector_cores: int,
 
 def rms_norm_dbias_sum_cuda(group_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(group_size, 1, 128)
-    token_block = power_of_two(32, 1)
+    token_block = power_of_two(64, 1)
     num_warps = enough_warps(1, 16, 32, dim_block*token_block)
     num_stages = 2
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
@@ -732,7 +732,7 @@ def rms_norm_dx_ascend(group_size: int, itemsize: int, vector_cores: int, withhe
 
 def rms_norm_dx_cuda(group_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(group_size, 1)
-    token_block = power_of_two(32, 1, (98304 - dim_block) // (2*dim_block + 1))
+    token_block = power_of_two(64, 1, (98304 - dim_block) // (2*dim_block + 1))
     num_warps = enough_warps(1, 16, 32, dim_block*token_block)
     num_stages = 2
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
@@ -793,7 +793,7 @@ def rms_norm_dweight_sum_2_ascend(group_size: int, itemsize: int, vector_cores: 
 
 def rms_norm_dweight_sum_2_cuda(group_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(group_size, 1, 128)
-    token_block = power_of_two(32, 1)
+    token_block = power_of_two(64, 1)
     num_warps = enough_warps(1, 16, 32, dim_block*token_block)
     num_stages = 2
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
@@ -815,7 +815,7 @@ def rms_norm_dx_2_ascend(group_size: int, itemsize: int, vector_cores: int, with
 
 def rms_norm_dx_2_cuda(group_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(group_size, 1)
-    token_block = power_of_two(32, 1, (98304 - dim_block) // (2*dim_block + 1))
+    token_block = power_of_two(64, 1, (98304 - dim_block) // (2*dim_block + 1))
     num_warps = enough_warps(1, 16, 32, dim_block*token_block)
     num_stages = 2
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)

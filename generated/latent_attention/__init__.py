@@ -84,10 +84,26 @@ def _latent_sparse_attention_forward(device, problem, query, query_rope, key, ke
 def _latent_sparse_attention_backward(device, problem, query, query_rope, key, key_rope, sparse_indices, scale, value,
                                       causal, query_ends, key_ends, seqused_q, seqused_kv, layout, out, tops, totals,
                                       reach, rest, dout):
-    lift = dvalue = None
-    terms = launch.row_terms(device, problem, out, rest, dout, tops, totals)
-    common = launch.common_part(device, problem, key)
-    common_ropes = launch.common_rope(device, problem, key_rope)
+    own_rest = lift = dvalue = None
+    if problem.io == torch.float32:
+        shift = launch.common_part(device, problem, key)
+        rope_shift = launch.common_rope(device, problem, key_rope)
+        own = launch.centre(device, problem, key, shift)
+        own_rope = launch.centre_rope(device, problem, key_rope, rope_shift)
+    if problem.io == torch.float32 and value is not None:
+        own_out, own_rest, own_tops, own_totals = launch.forward_apart(device, problem, query, query_rope, own,
+                                                                       own_rope, value, sparse_indices, reach, scale)
+    if problem.io == torch.float32 and value is None:
+        own_out, own_rest, own_tops, own_totals = launch.forward(device, problem, query, query_rope, own, own_rope,
+                                                                 sparse_indices, reach, scale)
+    if problem.io == torch.float32:
+        terms = launch.row_terms(device, problem, own_out, own_rest, dout, own_tops, own_totals)
+    else:
+        own = key
+        own_rope = key_rope
+        terms = launch.row_terms(device, problem, out, rest, dout, tops, totals)
+    common = launch.common_part(device, problem, own)
+    common_ropes = launch.common_rope(device, problem, own_rope)
     if problem.io == torch.float16 and value is not None:
         peaks = launch.find_peaks(device, problem, value)
     if problem.io == torch.float16 and value is None:
@@ -103,21 +119,21 @@ def _latent_sparse_attention_backward(device, problem, query, query_rope, key, k
                                problem.io)
         for chunk in token_chunks(problem, "tokens", 4 * problem.topk * problem.heads):
             dscores, _, _, _ = launch.key_gradients_apart(device, chunk.problem, chunk.of(query, -4, -3),
-                                                          chunk.of(query_rope, -4, -3), key, key_rope, value,
+                                                          chunk.of(query_rope, -4, -3), own, own_rope, value,
                                                           chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
                                                           chunk.of(dout, -4, -3), chunk.of(terms, -4, -3), scale,
                                                           chunk.of(lift, -2, -1), dkey=key_sums, dkey_rope=rope_sums,
                                                           dvalue=value_sums)
-            launch.query_gradient(device, chunk.problem, key, chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
+            launch.query_gradient(device, chunk.problem, own, chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
                                   dscores, chunk.of(lift, -2, -1), common, dq=chunk.of(dq, -4, -3))
-            launch.rope_gradient(device, chunk.problem, key_rope, chunk.of(sparse_indices, -4, -3),
+            launch.rope_gradient(device, chunk.problem, own_rope, chunk.of(sparse_indices, -4, -3),
                                  chunk.of(reach, -2, -1), dscores, chunk.of(lift, -2, -1), common_ropes,
                                  dq_rope=chunk.of(dq_rope, -4, -3))
     if device.target == "ascend" and value is not None:
         dvalue = launch.to_io_sequence_past_dim(device, problem, value_sums)
     if device.target == "ascend" and value is None:
-        rough, rough_rope, excess, key_sums, rope_sums = launch.all_gradients(device, problem, query, query_rope, key,
-                                                                              key_rope, sparse_indices, reach, dout,
+        rough, rough_rope, excess, key_sums, rope_sums = launch.all_gradients(device, problem, query, query_rope, own,
+                                                                              own_rope, sparse_indices, reach, dout,
                                                                               terms, scale, lift)
         dq, dq_rope = launch.correct(device, problem, rough, rough_rope, excess, common, common_ropes)
     if device.target == "cuda" and value is not None:
@@ -129,14 +145,14 @@ def _latent_sparse_attention_backward(device, problem, query, query_rope, key, k
                                problem.io)
         for chunk in token_chunks(problem, "tokens", 4 * problem.topk * problem.heads):
             dscores, _, _, _ = launch.key_gradients_apart(device, chunk.problem, chunk.of(query, -4, -3),
-                                                          chunk.of(query_rope, -4, -3), key, key_rope, value,
+                                                          chunk.of(query_rope, -4, -3), own, own_rope, value,
                                                           chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
                                                           chunk.of(dout, -4, -3), chunk.of(terms, -4, -3), scale,
                                                           chunk.of(lift, -2, -1), dkey=key_sums, dkey_rope=rope_sums,
                                                           dvalue=value_sums)
-            launch.query_gradient(device, chunk.problem, key, chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
+            launch.query_gradient(device, chunk.problem, own, chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
                                   dscores, chunk.of(lift, -2, -1), common, dq=chunk.of(dq, -4, -3))
-            launch.rope_gradient(device, chunk.problem, key_rope, chunk.of(sparse_indices, -4, -3),
+            launch.rope_gradient(device, chunk.problem, own_rope, chunk.of(sparse_indices, -4, -3),
                                  chunk.of(reach, -2, -1), dscores, chunk.of(lift, -2, -1), common_ropes,
                                  dq_rope=chunk.of(dq_rope, -4, -3))
     if device.target == "cuda" and value is not None:
@@ -149,16 +165,16 @@ def _latent_sparse_attention_backward(device, problem, query, query_rope, key, k
                                problem.io)
         for chunk in token_chunks(problem, "tokens", 4 * problem.topk * problem.heads):
             ds, _, _ = launch.key_gradients(device, chunk.problem, chunk.of(query, -4, -3),
-                                            chunk.of(query_rope, -4, -3), key, key_rope,
+                                            chunk.of(query_rope, -4, -3), own, own_rope,
                                             chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
                                             chunk.of(dout, -4, -3), chunk.of(terms, -4, -3), scale,
                                             chunk.of(lift, -2, -1), dkey=key_sums, dkey_rope=rope_sums)
-            launch.query_gradient(device, chunk.problem, key, chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
+            launch.query_gradient(device, chunk.problem, own, chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
                                   ds, chunk.of(lift, -2, -1), common, dq=chunk.of(dq, -4, -3))
-            launch.rope_gradient(device, chunk.problem, key_rope, chunk.of(sparse_indices, -4, -3),
+            launch.rope_gradient(device, chunk.problem, own_rope, chunk.of(sparse_indices, -4, -3),
                                  chunk.of(reach, -2, -1), ds, chunk.of(lift, -2, -1), common_ropes,
                                  dq_rope=chunk.of(dq_rope, -4, -3))
-    del terms, common, common_ropes
+    del own, own_rope, terms, common, common_ropes
     dkey = launch.to_io_sequence_past_dim(device, problem, key_sums)
     dkey_rope = launch.to_io_sequence_past_rope(device, problem, rope_sums)
     if problem.tokens_packing.has_tail:

@@ -478,7 +478,7 @@ def _all_gradients_scores(q_ptr, q_rope_ptr, reach_ptr, dout_ptr, token_ends_ptr
                           q_rope_sequence_stride, q_rope_token_stride, dout_sequence_stride, dout_token_stride, program,
                           step, programs, block, HEADS, TOPK, HEAD_DIM, ROPE_DIM, DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK,
                           SLOT_BLOCK, SCORES_SLOT, ORDERED, SLOT_BLOCKS, HEAD_BLOCKS):
-    """scores (spec.py:154): cube"""
+    """scores (spec.py:164): cube"""
     task = program + step // SLOT_BLOCKS * programs
     token, head_start, token_row, token_begin, _, token_length, _, _, _ = _all_gradients_task(
         first_task, task, token_ends_ptr, tokens, batch_size, past_ends_ptr, keys, reach_ptr, ORDERED, HEAD_BLOCKS,
@@ -530,7 +530,7 @@ def _all_gradients_weights(idx_ptr, reach_ptr, terms_ptr, lift_ptr, token_ends_p
                            idx_token_stride, program, step, programs, block, excess_own, core, HEADS, TOPK, HAS_LIFT,
                            HEAD_BLOCK, SLOT_BLOCK, WEIGHTS_SLOT, ORDERED, ATOMIC_SHARE, SLOT_BLOCKS, HEAD_BLOCKS,
                            TERM_SIZE, SLOT_SHARE, IO):
-    """weights (spec.py:156): vector cores, half of slot each"""
+    """weights (spec.py:166): vector cores, half of slot each"""
     task = program + step // SLOT_BLOCKS * programs
     token, head_start, token_row, token_begin, token_at, token_length, _, _, past_end = _all_gradients_task(
         first_task, task, token_ends_ptr, tokens, batch_size, past_ends_ptr, keys, reach_ptr, ORDERED, HEAD_BLOCKS,
@@ -598,7 +598,7 @@ def _all_gradients_keys(q_ptr, q_rope_ptr, reach_ptr, dout_ptr, token_ends_ptr, 
                         q_token_stride, q_rope_sequence_stride, q_rope_token_stride, dout_sequence_stride,
                         dout_token_stride, program, step, programs, block, HEADS, TOPK, HEAD_DIM, ROPE_DIM, DIM_BLOCK,
                         ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK, KEYS_DIM, KEYS_SLOT, ORDERED, SLOT_BLOCKS, HEAD_BLOCKS):
-    """keys (spec.py:165): cube"""
+    """keys (spec.py:175): cube"""
     task = program + step // SLOT_BLOCKS * programs
     token, head_start, token_row, token_begin, _, token_length, _, _, _ = _all_gradients_task(
         first_task, task, token_ends_ptr, tokens, batch_size, past_ends_ptr, keys, reach_ptr, ORDERED, HEAD_BLOCKS,
@@ -657,7 +657,7 @@ def _all_gradients_queries(reach_ptr, token_ends_ptr, past_ends_ptr, rows_ring, 
                            rope_part_ring, first_task, batch_size, tokens, keys, program, step, programs, block, HEADS,
                            TOPK, HEAD_DIM, ROPE_DIM, DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK, QUERIES_DIM,
                            QUERIES_SLOT, ORDERED, SLOT_BLOCKS, HEAD_BLOCKS):
-    """queries (spec.py:190): cube"""
+    """queries (spec.py:200): cube"""
     task = program + step // SLOT_BLOCKS * programs
     token, head_start, _, _, _, token_length, _, _, _ = _all_gradients_task(first_task, task, token_ends_ptr, tokens,
                                                                             batch_size, past_ends_ptr, keys, reach_ptr,
@@ -711,7 +711,7 @@ def _all_gradients_scatter(idx_ptr, reach_ptr, lift_ptr, dkey_ptr, dkey_rope_ptr
                            batch_size, tokens, keys, idx_sequence_stride, idx_token_stride, program, step, programs,
                            block, core, TOPK, HEAD_DIM, ROPE_DIM, HAS_LIFT, DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK,
                            SLOT_BLOCK, SCATTER_SLOT, ORDERED, ATOMIC_SHARE, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE):
-    """scatter (spec.py:172): vector cores, half of slot each"""
+    """scatter (spec.py:182): vector cores, half of slot each"""
     task = program + step // SLOT_BLOCKS * programs
     token, _, token_row, token_begin, token_at, token_length, past_row, past_begin, past_end = _all_gradients_task(
         first_task, task, token_ends_ptr, tokens, batch_size, past_ends_ptr, keys, reach_ptr, ORDERED, HEAD_BLOCKS,
@@ -806,7 +806,7 @@ def _all_gradients_add(reach_ptr, lift_ptr, dq_ptr, dq_rope_ptr, token_ends_ptr,
                        rope_acc_ring, rope_part_ring, first_task, batch_size, tokens, keys, program, step, programs,
                        core, block, HEADS, HEAD_DIM, ROPE_DIM, HAS_LIFT, DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK, ADD_HEAD,
                        ORDERED, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO):
-    """add (spec.py:193): vector cores, half of head each"""
+    """add (spec.py:203): vector cores, half of head each"""
     task = program + step // SLOT_BLOCKS * programs
     token, head_start, _, _, token_at, token_length, _, _, _ = _all_gradients_task(
         first_task, task, token_ends_ptr, tokens, batch_size, past_ends_ptr, keys, reach_ptr, ORDERED, HEAD_BLOCKS,
@@ -1014,7 +1014,7 @@ def to_io_sequence_past_dim(x_ptr, y_ptr, past_ends_ptr, tasks, batch_size, keys
             x = tl.load(x_base + tl.arange(0, PAST_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
                         mask=past_ok[:, None] & dim_ok[None, :], other=0.0)
             y_base = y_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * HEAD_DIM
-            # round (spec.py:327)
+            # round (spec.py:337)
             tl.store(y_base + tl.arange(0, PAST_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
                      mask=past_ok[:, None] & dim_ok[None, :])
 
@@ -1041,7 +1041,7 @@ def to_io_sequence_past_rope(x_ptr, y_ptr, past_ends_ptr, tasks, batch_size, key
             x = tl.load(x_base + tl.arange(0, PAST_BLOCK)[:, None] * ROPE_DIM + rope[None, :],
                         mask=past_ok[:, None] & rope_ok[None, :], other=0.0)
             y_base = y_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * ROPE_DIM
-            # round (spec.py:354)
+            # round (spec.py:384)
             tl.store(y_base + tl.arange(0, PAST_BLOCK)[:, None] * ROPE_DIM + rope[None, :], x.to(IO),
                      mask=past_ok[:, None] & rope_ok[None, :])
 
@@ -1595,6 +1595,59 @@ def common_rope(key_rope_ptr, common_ptr, past_ends_ptr, tasks, keys, key_rope_s
         tl.store(common_base + rope, tl.where(tl.abs(nearest) < float("inf"), nearest, 0.0), mask=rope_ok)
 
 
+@triton.jit(do_not_specialize=["tasks", "batch_size", "keys"])
+def centre(key_ptr, common_ptr, own_ptr, past_ends_ptr, tasks, batch_size, keys, key_sequence_stride,
+           HEAD_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr):
+    IO: tl.constexpr = key_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        sequence = find_sequence(past_ends_ptr, 0, keys, batch_size, task, PAST_BLOCK)
+        past_start = find_block(past_ends_ptr, 0, keys, sequence, task, PAST_BLOCK) * PAST_BLOCK
+        past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
+        past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
+        past_length = sequence_length(past_ends_ptr, 0, keys, sequence)
+        if past_start < past_length:
+            past = past_start + tl.arange(0, PAST_BLOCK)
+            past_ok = past < past_length
+            dim = tl.arange(0, DIM_BLOCK)
+            dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+            key_base = key_ptr + past_row * key_sequence_stride + tl.cast(past_begin + past_start, tl.int64) * HEAD_DIM
+            key = tl.load(key_base + tl.arange(0, PAST_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                          mask=past_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+            common_base = common_ptr + sequence * HEAD_DIM
+            common = tl.load(common_base + dim, mask=dim_ok, other=0.0)
+            own_base = own_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * HEAD_DIM
+            # form (spec.py:129)
+            tl.store(own_base + tl.arange(0, PAST_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                     (key - common[None, :]).to(IO), mask=past_ok[:, None] & dim_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "keys"])
+def centre_rope(key_rope_ptr, common_ptr, own_ptr, past_ends_ptr, tasks, batch_size, keys, key_rope_sequence_stride,
+                ROPE_DIM: tl.constexpr, ROPE_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr):
+    IO: tl.constexpr = key_rope_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        sequence = find_sequence(past_ends_ptr, 0, keys, batch_size, task, PAST_BLOCK)
+        past_start = find_block(past_ends_ptr, 0, keys, sequence, task, PAST_BLOCK) * PAST_BLOCK
+        past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
+        past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
+        past_length = sequence_length(past_ends_ptr, 0, keys, sequence)
+        if past_start < past_length:
+            past = past_start + tl.arange(0, PAST_BLOCK)
+            past_ok = past < past_length
+            rope = tl.arange(0, ROPE_BLOCK)
+            rope_ok = inside(rope, ROPE_DIM, ROPE_BLOCK)
+            key_rope_base = (key_rope_ptr + past_row * key_rope_sequence_stride
+                             + tl.cast(past_begin + past_start, tl.int64) * ROPE_DIM)
+            key_rope = tl.load(key_rope_base + tl.arange(0, PAST_BLOCK)[:, None] * ROPE_DIM + rope[None, :],
+                               mask=past_ok[:, None] & rope_ok[None, :], other=0.0).to(tl.float32)
+            common_base = common_ptr + sequence * ROPE_DIM
+            common = tl.load(common_base + rope, mask=rope_ok, other=0.0)
+            own_base = own_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * ROPE_DIM
+            # form (spec.py:134)
+            tl.store(own_base + tl.arange(0, PAST_BLOCK)[:, None] * ROPE_DIM + rope[None, :],
+                     (key_rope - common[None, :]).to(IO), mask=past_ok[:, None] & rope_ok[None, :])
+
+
 @triton.jit(do_not_specialize=["tasks", "keys"])
 def find_peaks(values_ptr, peaks_ptr, past_ends_ptr, tasks, keys, values_sequence_stride, HEAD_DIM: tl.constexpr,
                DIM_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr):
@@ -1618,7 +1671,7 @@ def find_peaks(values_ptr, peaks_ptr, past_ends_ptr, tasks, keys, values_sequenc
                            + tl.cast(past_begin + past_start, tl.int64) * HEAD_DIM)
             values = tl.load(values_base + tl.arange(0, PAST_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
                              mask=past_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-            # range (spec.py:132)
+            # range (spec.py:142)
             most_next = tl.maximum(most,
                                    tl.max(tl.where(past_real[:, None],
                                                    tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0),
@@ -1627,7 +1680,7 @@ def find_peaks(values_ptr, peaks_ptr, past_ends_ptr, tasks, keys, values_sequenc
                                    tl.PropagateNan.ALL)
             most = most_next
         peaks_base = peaks_ptr + sequence * HEAD_DIM
-        # finish (spec.py:134)
+        # finish (spec.py:144)
         tl.store(peaks_base + dim, most, mask=dim_ok)
 
 
@@ -1647,7 +1700,7 @@ def find_lifts(dout_ptr, peaks_ptr, lift_ptr, token_ends_ptr, scale, tasks, batc
             head = tl.arange(0, HEAD_BLOCK)
             head_ok = inside(head, HEADS, HEAD_BLOCK)
             head_real = inside(head.to(tl.float32), HEADS, HEAD_BLOCK)
-            # bound (spec.py:141)
+            # bound (spec.py:151)
             sum_dim = tl.zeros([HEAD_BLOCK], tl.float32)
             dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
             peaks_base = peaks_ptr + sequence * HEAD_DIM
@@ -1693,7 +1746,7 @@ def correct(rough_ptr, rough_rope_ptr, excess_ptr, common_ptr, common_ropes_ptr,
             common_ropes_base = common_ropes_ptr + sequence * ROPE_DIM
             common_ropes = tl.load(common_ropes_base + rope, mask=rope_ok, other=0.0)
             dq_rope_base = dq_rope_ptr + token_at * HEADS * ROPE_DIM
-            # correct (spec.py:203)
+            # correct (spec.py:213)
             tl.store(dq_rope_base + head[:, None] * ROPE_DIM + rope[None, :],
                      (rough_rope - excess[:, None] * common_ropes[None, :]).to(IO),
                      mask=head_ok[:, None] & rope_ok[None, :])
@@ -1827,7 +1880,7 @@ def _key_gradients_apart_scores(q_ptr, q_rope_ptr, reach_ptr, dout_ptr, token_en
                                 q_rope_token_stride, dout_sequence_stride, dout_token_stride, program, step, programs,
                                 HEADS, TOPK, HEAD_DIM, ROPE_DIM, DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK,
                                 SCORES_SLOT, ORDERED, SLOT_BLOCKS, HEAD_BLOCKS):
-    """scores (spec.py:154): cube"""
+    """scores (spec.py:164): cube"""
     task = program + step * programs
     token, head_start, slot_start, token_row, token_begin, _, token_length, _, _, _ = _key_gradients_apart_task(
         first_task, task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, reach_ptr, ORDERED,
@@ -1880,7 +1933,7 @@ def _key_gradients_apart_weights(idx_ptr, reach_ptr, terms_ptr, lift_ptr, dscore
                                  token_origin, idx_sequence_stride, idx_token_stride, program, step, programs, core,
                                  HEADS, TOPK, HAS_LIFT, HEAD_BLOCK, SLOT_BLOCK, WEIGHTS_SLOT, ORDERED, SLOT_BLOCKS,
                                  HEAD_BLOCKS, TERM_SIZE, SLOT_SHARE, IO):
-    """weights (spec.py:156): vector cores, half of slot each"""
+    """weights (spec.py:166): vector cores, half of slot each"""
     task = program + step * programs
     (token, head_start, slot_start, token_row, token_begin, token_at, token_length, _, _, past_end
     ) = _key_gradients_apart_task(
@@ -1937,7 +1990,7 @@ def _key_gradients_apart_keys(q_ptr, q_rope_ptr, reach_ptr, dout_ptr, token_ends
                               dout_sequence_stride, dout_token_stride, program, step, programs, HEADS, TOPK, HEAD_DIM,
                               ROPE_DIM, DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK, KEYS_SLOT, KEYS_DIM, KEYS_ROPE,
                               ORDERED, SLOT_BLOCKS, HEAD_BLOCKS):
-    """keys (spec.py:232): cube"""
+    """keys (spec.py:242): cube"""
     task = program + step * programs
     token, head_start, slot_start, token_row, token_begin, _, token_length, _, _, _ = _key_gradients_apart_task(
         first_task, task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, reach_ptr, ORDERED,
@@ -1994,7 +2047,7 @@ def _key_gradients_apart_scatter(idx_ptr, reach_ptr, lift_ptr, dkey_ptr, dkey_ro
                                  token_origin, idx_sequence_stride, idx_token_stride, program, step, programs, core,
                                  TOPK, HEAD_DIM, ROPE_DIM, HAS_LIFT, DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK,
                                  SCATTER_SLOT, ORDERED, ATOMIC_SHARE, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE):
-    """scatter (spec.py:172): vector cores, half of slot each"""
+    """scatter (spec.py:182): vector cores, half of slot each"""
     task = program + step * programs
     (token, _, slot_start, token_row, token_begin, token_at, token_length, past_row, past_begin, past_end
     ) = _key_gradients_apart_task(
@@ -2234,7 +2287,7 @@ def _query_gradient_gather(key_ptr, idx_ptr, reach_ptr, token_ends_ptr, past_end
                            keys, token_origin, key_sequence_stride, key_past_stride, idx_sequence_stride,
                            idx_token_stride, program, step, programs, block, core, TOPK, HEAD_DIM, HEAD_BLOCK,
                            DIM_BLOCK, SLOT_BLOCK, GATHER_SLOT, SLOT_BLOCKS, DIM_BLOCKS, HEAD_BLOCKS, SLOT_SHARE, IO):
-    """gather (spec.py:241): vector cores, half of slot each"""
+    """gather (spec.py:251): vector cores, half of slot each"""
     task = program + step // SLOT_BLOCKS * programs
     (_, token, _, dim_start, token_row, token_begin, _, token_length, past_row, past_begin, past_end
     ) = _query_gradient_task(
@@ -2279,7 +2332,7 @@ def _query_gradient_gather(key_ptr, idx_ptr, reach_ptr, token_ends_ptr, past_end
 def _query_gradient_queries(reach_ptr, ds_ptr, token_ends_ptr, past_ends_ptr, rows_ring, part_ring, batch_size, tokens,
                             keys, token_origin, program, step, programs, block, HEADS, TOPK, HEAD_DIM, HEAD_BLOCK,
                             DIM_BLOCK, SLOT_BLOCK, QUERIES_SLOT, SLOT_BLOCKS, DIM_BLOCKS, HEAD_BLOCKS):
-    """queries (spec.py:243): cube"""
+    """queries (spec.py:253): cube"""
     task = program + step // SLOT_BLOCKS * programs
     _, token, head_start, dim_start, _, _, token_at, token_length, _, _, _ = _query_gradient_task(
         task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, reach_ptr, DIM_BLOCKS, HEAD_BLOCKS,
@@ -2316,7 +2369,7 @@ def _query_gradient_add(reach_ptr, ds_ptr, lift_ptr, common_ptr, dq_ptr, token_e
                         part_ring, excess_ring, batch_size, tokens, keys, token_origin, program, step, programs, block,
                         core, HEADS, TOPK, HEAD_DIM, HAS_LIFT, HAS_COMMON, HEAD_BLOCK, DIM_BLOCK, SLOT_BLOCK, ADD_HEAD,
                         ADD_SLOT, SLOT_BLOCKS, DIM_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO):
-    """add (spec.py:245): vector cores, half of head each"""
+    """add (spec.py:255): vector cores, half of head each"""
     task = program + step // SLOT_BLOCKS * programs
     sequence, token, head_start, dim_start, _, _, token_at, token_length, _, _, _ = _query_gradient_task(
         task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, reach_ptr, DIM_BLOCKS, HEAD_BLOCKS,
@@ -2464,7 +2517,7 @@ def _rope_gradient_gather(key_rope_ptr, idx_ptr, reach_ptr, token_ends_ptr, past
                           tokens, keys, token_origin, key_rope_sequence_stride, key_rope_past_stride,
                           idx_sequence_stride, idx_token_stride, program, step, programs, block, core, TOPK, ROPE_DIM,
                           ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK, GATHER_SLOT, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE, IO):
-    """gather (spec.py:241): vector cores, half of slot each"""
+    """gather (spec.py:251): vector cores, half of slot each"""
     task = program + step // SLOT_BLOCKS * programs
     _, token, _, token_row, token_begin, _, token_length, past_row, past_begin, past_end = _rope_gradient_task(
         task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, reach_ptr, HEAD_BLOCKS, HEAD_BLOCK
@@ -2508,7 +2561,7 @@ def _rope_gradient_gather(key_rope_ptr, idx_ptr, reach_ptr, token_ends_ptr, past
 def _rope_gradient_queries(reach_ptr, ds_ptr, token_ends_ptr, past_ends_ptr, rows_ring, part_ring, batch_size, tokens,
                            keys, token_origin, program, step, programs, block, HEADS, TOPK, ROPE_DIM, ROPE_BLOCK,
                            HEAD_BLOCK, SLOT_BLOCK, QUERIES_SLOT, SLOT_BLOCKS, HEAD_BLOCKS):
-    """queries (spec.py:243): cube"""
+    """queries (spec.py:253): cube"""
     task = program + step // SLOT_BLOCKS * programs
     _, token, head_start, _, _, token_at, token_length, _, _, _ = _rope_gradient_task(
         task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, reach_ptr, HEAD_BLOCKS, HEAD_BLOCK
@@ -2543,7 +2596,7 @@ def _rope_gradient_add(reach_ptr, ds_ptr, lift_ptr, common_ptr, dq_rope_ptr, tok
                        part_ring, excess_ring, batch_size, tokens, keys, token_origin, program, step, programs, block,
                        core, HEADS, TOPK, ROPE_DIM, HAS_LIFT, HAS_COMMON, ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK, ADD_HEAD,
                        ADD_SLOT, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO):
-    """add (spec.py:245): vector cores, half of head each"""
+    """add (spec.py:255): vector cores, half of head each"""
     task = program + step // SLOT_BLOCKS * programs
     sequence, token, head_start, _, _, token_at, token_length, _, _, _ = _rope_gradient_task(
         task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, reach_ptr, HEAD_BLOCKS, HEAD_BLOCK

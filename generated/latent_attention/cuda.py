@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from ..assembler import mended
-from ..primitives import LOG2E, confine, inside
+from ..primitives import LOG2E, confine, dot_in_pieces, inside
 from ..ragged import find_block, find_sequence, in_sequence, sequence_begin, sequence_length, sequence_row
 
 
@@ -70,8 +70,7 @@ def forward(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, out_pt
             # Always true. The branch makes Triton share the first product among the warps instead of repeating it.
             if tasks > 0:
                 # scores (spec.py:45)
-                z = tl.dot(q_rope, tl.trans(ropes), tl.dot(q, tl.trans(rows), input_precision="tf32x3"),
-                           input_precision="tf32x3")
+                z = dot_in_pieces(q_rope, tl.trans(ropes), dot_in_pieces(q, tl.trans(rows)))
                 # softmax (spec.py:47)
                 logits = tl.where(live[None, :], z * scale, float("-inf"))
                 peak = tl.maximum(top, tl.max(logits, axis=1), tl.PropagateNan.ALL)
@@ -152,7 +151,7 @@ def key_gradients(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, 
         q_rope_base = q_rope_ptr + token_row * q_rope_sequence_stride + (token_begin + token) * q_rope_token_stride
         q_rope = tl.load(q_rope_base + head[:, None] * ROPE_DIM + rope[None, :],
                          mask=head_ok[:, None] & rope_ok[None, :], other=0.0)
-        # scores (spec.py:154)
+        # scores (spec.py:164)
         dot_dim = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
         dp = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
         key_base = key_ptr + past_row * key_sequence_stride + tl.cast(past_begin, tl.int64) * key_past_stride
@@ -166,15 +165,15 @@ def key_gradients(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, 
                            mask=live[:, None] & dim_ok[None, :], other=0.0)
             q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                         other=0.0)
-            dot_dim = tl.dot(rows, tl.trans(q), dot_dim, input_precision="tf32x3")
+            dot_dim = dot_in_pieces(rows, tl.trans(q), dot_dim)
             dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                            other=0.0)
             dp = tl.dot(rows, tl.trans(dout), dp, input_precision="tf32x3")
-        z = tl.dot(ropes, tl.trans(q_rope), dot_dim, input_precision="tf32x3")
+        z = dot_in_pieces(ropes, tl.trans(q_rope), dot_dim)
         terms_base = terms_ptr + token_at * TERM_SIZE * HEADS
         terms_top = tl.load(terms_base + head, mask=head_ok, other=0.0)
         terms_log_total = tl.load(terms_base + HEADS + head, mask=head_ok, other=0.0)
-        # weights (spec.py:156)
+        # weights (spec.py:166)
         weights = tl.exp2(tl.where(live[:, None], z * scale - terms_top[None, :] - terms_log_total[None, :],
                                    float("-inf"))
                           * LOG2E)
@@ -190,7 +189,7 @@ def key_gradients(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, 
         tl.store(dscores_base + slot[:, None] * HEADS + head[None, :], ds.to(IO),
                  mask=slot_ok[:, None] & head_ok[None, :])
         ds_io = tl.where(head_ok[None, :], ds, 0.0).to(IO)
-        # keys (spec.py:165)
+        # keys (spec.py:175)
         dropes = tl.dot(ds_io, q_rope, input_precision="tf32x3")
         if HAS_LIFT:
             lift_base = lift_ptr + token_at
@@ -209,10 +208,10 @@ def key_gradients(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, 
                      mask=slot_ok)
         else:
             dkey_rope_base = dkey_rope_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * ROPE_DIM
-            # scatter (spec.py:172)
+            # scatter (spec.py:182)
             tl.atomic_add(dkey_rope_base + idx.to(tl.int64)[:, None] * ROPE_DIM + rope[None, :], chosen,
                           mask=live[:, None] & rope_ok[None, :], sem="relaxed")
-        # weights (spec.py:156)
+        # weights (spec.py:166)
         p_io = tl.where(head_ok[None, :], p, 0.0).to(IO)
         for dim_tile in range(0, HEAD_DIM, DIM_TILE):
             dim = dim_tile + tl.arange(0, DIM_TILE)
@@ -240,7 +239,7 @@ def key_gradients(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, 
                          mask=slot_ok)
             else:
                 dkey_base = dkey_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * HEAD_DIM
-                # scatter (spec.py:172)
+                # scatter (spec.py:182)
                 tl.atomic_add(dkey_base + idx.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :], chosen_2,
                               mask=live[:, None] & dim_ok[None, :], sem="relaxed")
 
@@ -296,7 +295,7 @@ def key_gradients_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx
         q_rope_base = q_rope_ptr + token_row * q_rope_sequence_stride + (token_begin + token) * q_rope_token_stride
         q_rope = tl.load(q_rope_base + head[:, None] * ROPE_DIM + rope[None, :],
                          mask=head_ok[:, None] & rope_ok[None, :], other=0.0)
-        # scores (spec.py:154)
+        # scores (spec.py:164)
         dot_dim = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
         dp = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
         key_base = key_ptr + past_row * key_sequence_stride + tl.cast(past_begin, tl.int64) * key_past_stride
@@ -311,17 +310,17 @@ def key_gradients_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx
                            mask=live[:, None] & dim_ok[None, :], other=0.0)
             q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                         other=0.0)
-            dot_dim = tl.dot(rows, tl.trans(q), dot_dim, input_precision="tf32x3")
+            dot_dim = dot_in_pieces(rows, tl.trans(q), dot_dim)
             values = tl.load(value_base + idx.to(tl.int64)[:, None] * value_past_stride + dim[None, :],
                              mask=live[:, None] & dim_ok[None, :], other=0.0)
             dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                            other=0.0)
             dp = tl.dot(values, tl.trans(dout), dp, input_precision="tf32x3")
-        z = tl.dot(ropes, tl.trans(q_rope), dot_dim, input_precision="tf32x3")
+        z = dot_in_pieces(ropes, tl.trans(q_rope), dot_dim)
         terms_base = terms_ptr + token_at * TERM_SIZE * HEADS
         terms_top = tl.load(terms_base + head, mask=head_ok, other=0.0)
         terms_log_total = tl.load(terms_base + HEADS + head, mask=head_ok, other=0.0)
-        # weights (spec.py:156)
+        # weights (spec.py:166)
         weights = tl.exp2(tl.where(live[:, None], z * scale - terms_top[None, :] - terms_log_total[None, :],
                                    float("-inf"))
                           * LOG2E)
@@ -337,7 +336,7 @@ def key_gradients_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx
         tl.store(dscores_base + slot[:, None] * HEADS + head[None, :], ds.to(IO),
                  mask=slot_ok[:, None] & head_ok[None, :])
         ds_io = tl.where(head_ok[None, :], ds, 0.0).to(IO)
-        # keys (spec.py:232)
+        # keys (spec.py:242)
         dropes = tl.dot(ds_io, q_rope, input_precision="tf32x3")
         if HAS_LIFT:
             lift_base = lift_ptr + token_at
@@ -356,10 +355,10 @@ def key_gradients_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx
                      mask=slot_ok)
         else:
             dkey_rope_base = dkey_rope_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * ROPE_DIM
-            # scatter (spec.py:172)
+            # scatter (spec.py:182)
             tl.atomic_add(dkey_rope_base + idx.to(tl.int64)[:, None] * ROPE_DIM + rope[None, :], chosen,
                           mask=live[:, None] & rope_ok[None, :], sem="relaxed")
-        # weights (spec.py:156)
+        # weights (spec.py:166)
         p_io = tl.where(head_ok[None, :], p, 0.0).to(IO)
         for dim_tile in range(0, HEAD_DIM, DIM_TILE):
             dim = dim_tile + tl.arange(0, DIM_TILE)
@@ -385,7 +384,7 @@ def key_gradients_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx
                          mask=slot_ok)
             else:
                 dkey_base = dkey_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * HEAD_DIM
-                # scatter (spec.py:172)
+                # scatter (spec.py:182)
                 tl.atomic_add(dkey_base + idx.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :], chosen_2,
                               mask=live[:, None] & dim_ok[None, :], sem="relaxed")
             dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
@@ -410,7 +409,7 @@ def key_gradients_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx
                          mask=slot_ok)
             else:
                 dvalue_base = dvalue_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * HEAD_DIM
-                # scatter (spec.py:172)
+                # scatter (spec.py:182)
                 tl.atomic_add(dvalue_base + idx.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :], chosen_3,
                               mask=live[:, None] & dim_ok[None, :], sem="relaxed")
 
@@ -460,10 +459,10 @@ def query_gradient(key_ptr, idx_ptr, reach_ptr, ds_ptr, lift_ptr, common_ptr, dq
                          other=0.0)
             idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
             live = (idx >= 0) & (idx < past_end)
-            # gather (spec.py:241)
+            # gather (spec.py:251)
             rows = tl.load(key_base + idx.to(tl.int64)[:, None] * key_past_stride + dim[None, :],
                            mask=live[:, None] & dim_ok[None, :], other=0.0)
-            # add (spec.py:245)
+            # add (spec.py:255)
             acc_next = tl.dot(tl.trans(ds), rows, acc, input_precision="tf32x3")
             excess_next = excess + tl.sum(ds.to(tl.float32), axis=0)
             acc, excess = acc_next, excess_next
@@ -480,7 +479,7 @@ def query_gradient(key_ptr, idx_ptr, reach_ptr, ds_ptr, lift_ptr, common_ptr, dq
         else:
             chosen = x
         dq_base = dq_ptr + token_at * HEADS * HEAD_DIM
-        # finish (spec.py:257)
+        # finish (spec.py:267)
         tl.store(dq_base + head[:, None] * HEAD_DIM + dim[None, :], chosen.to(IO),
                  mask=head_ok[:, None] & dim_ok[None, :])
 
@@ -507,7 +506,7 @@ def to_io_sequence_past_dim(x_ptr, y_ptr, past_ends_ptr, batch_size, keys, HEAD_
         x = tl.load(x_base + tl.arange(0, PAST_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
                     mask=past_ok[:, None] & dim_ok[None, :], other=0.0)
         y_base = y_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * HEAD_DIM
-        # round (spec.py:327)
+        # round (spec.py:337)
         tl.store(y_base + tl.arange(0, PAST_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
                  mask=past_ok[:, None] & dim_ok[None, :])
 
@@ -534,7 +533,7 @@ def to_io_sequence_past_rope(x_ptr, y_ptr, past_ends_ptr, batch_size, keys, ROPE
         x = tl.load(x_base + tl.arange(0, PAST_BLOCK)[:, None] * ROPE_DIM + rope[None, :],
                     mask=past_ok[:, None] & rope_ok[None, :], other=0.0)
         y_base = y_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * ROPE_DIM
-        # round (spec.py:354)
+        # round (spec.py:384)
         tl.store(y_base + tl.arange(0, PAST_BLOCK)[:, None] * ROPE_DIM + rope[None, :], x.to(IO),
                  mask=past_ok[:, None] & rope_ok[None, :])
 
@@ -641,8 +640,7 @@ def forward_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx_ptr, 
             ropes = tl.load(key_rope_base + idx.to(tl.int64)[:, None] * key_rope_past_stride + rope[None, :],
                             mask=live[:, None] & rope_ok[None, :], other=0.0)
             # scores (spec.py:45)
-            z = tl.dot(q_rope, tl.trans(ropes), tl.dot(q, tl.trans(rows), input_precision="tf32x3"),
-                       input_precision="tf32x3")
+            z = dot_in_pieces(q_rope, tl.trans(ropes), dot_in_pieces(q, tl.trans(rows)))
             # softmax (spec.py:47)
             logits = tl.where(live[None, :], z * scale, float("-inf"))
             peak = tl.maximum(top, tl.max(logits, axis=1), tl.PropagateNan.ALL)
@@ -678,6 +676,8 @@ def row_terms(out_ptr, rest_ptr, dout_ptr, tops_ptr, totals_ptr, terms_ptr, toke
               HEAD_DIM: tl.constexpr, HAS_REST: tl.constexpr, DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr):
     TERM_SIZE: tl.constexpr = 3
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
     task = tl.program_id(0)
     token_number = task // HEAD_BLOCKS
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
@@ -690,8 +690,12 @@ def row_terms(out_ptr, rest_ptr, dout_ptr, tops_ptr, totals_ptr, terms_ptr, toke
     if in_sequence(token_ends_ptr, token, token_length):
         head = head_start + tl.arange(0, HEAD_BLOCK)
         head_ok = inside(head, HEADS, HEAD_BLOCK)
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+        out_base = out_ptr + token_row * out_sequence_stride + (token_begin + token) * out_token_stride
+        out = tl.load(out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                      other=0.0).to(tl.float32)
+        dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
+        dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                       other=0.0).to(tl.float32)
         tops_base = tops_ptr + token_row * tops_sequence_stride + (token_begin + token) * tops_token_stride
         tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
         terms_base = terms_ptr + token_at * TERM_SIZE * HEADS
@@ -700,9 +704,6 @@ def row_terms(out_ptr, rest_ptr, dout_ptr, tops_ptr, totals_ptr, terms_ptr, toke
         totals_base = totals_ptr + token_row * totals_sequence_stride + (token_begin + token) * totals_token_stride
         totals = tl.load(totals_base + head, mask=head_ok, other=0.0)
         tl.store(terms_base + HEADS + head, tl.log(tl.where(totals == 0.0, 1.0, totals)), mask=head_ok)
-        out_base = out_ptr + token_row * out_sequence_stride + (token_begin + token) * out_token_stride
-        out = tl.load(out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
-                      other=0.0).to(tl.float32)
         if HAS_REST:
             rest_base = rest_ptr + token_at * HEADS * HEAD_DIM
             rest = tl.load(rest_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
@@ -710,16 +711,13 @@ def row_terms(out_ptr, rest_ptr, dout_ptr, tops_ptr, totals_ptr, terms_ptr, toke
             chosen = out + rest * (1.0 / 1024.0)
         else:
             chosen = out
-        dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
-        dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
-                       other=0.0).to(tl.float32)
         tl.store(terms_base + 2 * HEADS + head, tl.sum(tl.where(dim_ok[None, :], chosen * dout, 0.0), axis=1),
                  mask=head_ok)
 
 
 @triton.jit(do_not_specialize=["keys"])
 def common_part(key_ptr, common_ptr, past_ends_ptr, keys, key_sequence_stride, HEAD_DIM: tl.constexpr,
-                DIM_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr):
+                DIM_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr, STAGES: tl.constexpr):
     """The scores' gradients should add up to 0. Their excess is multiplied by what the keys have in common."""
     DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
     task = tl.program_id(0)
@@ -733,7 +731,7 @@ def common_part(key_ptr, common_ptr, past_ends_ptr, keys, key_sequence_stride, H
     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
     least = tl.full([DIM_BLOCK], float("inf"), tl.float32)
     most = tl.full([DIM_BLOCK], float("-inf"), tl.float32)
-    for step in range(past_blocks):
+    for step in tl.range(0, past_blocks, num_stages=STAGES):
         past_start = step * PAST_BLOCK
         past = past_start + tl.arange(0, PAST_BLOCK)
         past_ok = past < past_length
@@ -754,7 +752,7 @@ def common_part(key_ptr, common_ptr, past_ends_ptr, keys, key_sequence_stride, H
 
 @triton.jit(do_not_specialize=["keys"])
 def common_rope(key_rope_ptr, common_ptr, past_ends_ptr, keys, key_rope_sequence_stride, ROPE_DIM: tl.constexpr,
-                ROPE_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr):
+                ROPE_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr, STAGES: tl.constexpr):
     ROPE_BLOCKS: tl.constexpr = (ROPE_DIM + ROPE_BLOCK - 1) // ROPE_BLOCK
     task = tl.program_id(0)
     sequence = tl.cast(task // ROPE_BLOCKS, tl.int64)
@@ -767,7 +765,7 @@ def common_rope(key_rope_ptr, common_ptr, past_ends_ptr, keys, key_rope_sequence
     rope_ok = inside(rope, ROPE_DIM, ROPE_BLOCK)
     least = tl.full([ROPE_BLOCK], float("inf"), tl.float32)
     most = tl.full([ROPE_BLOCK], float("-inf"), tl.float32)
-    for step in range(past_blocks):
+    for step in tl.range(0, past_blocks, num_stages=STAGES):
         past_start = step * PAST_BLOCK
         past = past_start + tl.arange(0, PAST_BLOCK)
         past_ok = past < past_length
@@ -787,9 +785,62 @@ def common_rope(key_rope_ptr, common_ptr, past_ends_ptr, keys, key_rope_sequence
     tl.store(common_base + rope, tl.where(tl.abs(nearest) < float("inf"), nearest, 0.0), mask=rope_ok)
 
 
+@triton.jit(do_not_specialize=["batch_size", "keys"])
+def centre(key_ptr, common_ptr, own_ptr, past_ends_ptr, batch_size, keys, key_sequence_stride, HEAD_DIM: tl.constexpr,
+           DIM_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr):
+    IO: tl.constexpr = key_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    sequence = find_sequence(past_ends_ptr, 0, keys, batch_size, task, PAST_BLOCK)
+    past_start = find_block(past_ends_ptr, 0, keys, sequence, task, PAST_BLOCK) * PAST_BLOCK
+    past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
+    past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
+    past_length = sequence_length(past_ends_ptr, 0, keys, sequence)
+    if past_start < past_length:
+        past = past_start + tl.arange(0, PAST_BLOCK)
+        past_ok = past < past_length
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+        key_base = key_ptr + past_row * key_sequence_stride + tl.cast(past_begin + past_start, tl.int64) * HEAD_DIM
+        key = tl.load(key_base + tl.arange(0, PAST_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                      mask=past_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+        common_base = common_ptr + sequence * HEAD_DIM
+        common = tl.load(common_base + dim, mask=dim_ok, other=0.0)
+        own_base = own_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * HEAD_DIM
+        # form (spec.py:129)
+        tl.store(own_base + tl.arange(0, PAST_BLOCK)[:, None] * HEAD_DIM + dim[None, :], (key - common[None, :]).to(IO),
+                 mask=past_ok[:, None] & dim_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["batch_size", "keys"])
+def centre_rope(key_rope_ptr, common_ptr, own_ptr, past_ends_ptr, batch_size, keys, key_rope_sequence_stride,
+                ROPE_DIM: tl.constexpr, ROPE_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr):
+    IO: tl.constexpr = key_rope_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    sequence = find_sequence(past_ends_ptr, 0, keys, batch_size, task, PAST_BLOCK)
+    past_start = find_block(past_ends_ptr, 0, keys, sequence, task, PAST_BLOCK) * PAST_BLOCK
+    past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
+    past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
+    past_length = sequence_length(past_ends_ptr, 0, keys, sequence)
+    if past_start < past_length:
+        past = past_start + tl.arange(0, PAST_BLOCK)
+        past_ok = past < past_length
+        rope = tl.arange(0, ROPE_BLOCK)
+        rope_ok = inside(rope, ROPE_DIM, ROPE_BLOCK)
+        key_rope_base = (key_rope_ptr + past_row * key_rope_sequence_stride
+                         + tl.cast(past_begin + past_start, tl.int64) * ROPE_DIM)
+        key_rope = tl.load(key_rope_base + tl.arange(0, PAST_BLOCK)[:, None] * ROPE_DIM + rope[None, :],
+                           mask=past_ok[:, None] & rope_ok[None, :], other=0.0).to(tl.float32)
+        common_base = common_ptr + sequence * ROPE_DIM
+        common = tl.load(common_base + rope, mask=rope_ok, other=0.0)
+        own_base = own_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * ROPE_DIM
+        # form (spec.py:134)
+        tl.store(own_base + tl.arange(0, PAST_BLOCK)[:, None] * ROPE_DIM + rope[None, :],
+                 (key_rope - common[None, :]).to(IO), mask=past_ok[:, None] & rope_ok[None, :])
+
+
 @triton.jit(do_not_specialize=["keys"])
 def find_peaks(values_ptr, peaks_ptr, past_ends_ptr, keys, values_sequence_stride, HEAD_DIM: tl.constexpr,
-               DIM_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr):
+               DIM_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr, STAGES: tl.constexpr):
     DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
     task = tl.program_id(0)
     sequence = tl.cast(task // DIM_BLOCKS, tl.int64)
@@ -801,7 +852,7 @@ def find_peaks(values_ptr, peaks_ptr, past_ends_ptr, keys, values_sequence_strid
     dim = dim_start + tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
     most = tl.zeros([DIM_BLOCK], tl.float32)
-    for step in range(past_blocks):
+    for step in tl.range(0, past_blocks, num_stages=STAGES):
         past_start = step * PAST_BLOCK
         past = past_start + tl.arange(0, PAST_BLOCK)
         past_ok = past < past_length
@@ -809,7 +860,7 @@ def find_peaks(values_ptr, peaks_ptr, past_ends_ptr, keys, values_sequence_strid
                        + tl.cast(past_begin + past_start, tl.int64) * HEAD_DIM)
         values = tl.load(values_base + tl.arange(0, PAST_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
                          mask=past_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-        # range (spec.py:132)
+        # range (spec.py:142)
         most_next = tl.maximum(most,
                                tl.max(tl.where(past_ok[:, None],
                                                tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0),
@@ -818,7 +869,7 @@ def find_peaks(values_ptr, peaks_ptr, past_ends_ptr, keys, values_sequence_strid
                                tl.PropagateNan.ALL)
         most = most_next
     peaks_base = peaks_ptr + sequence * HEAD_DIM
-    # finish (spec.py:134)
+    # finish (spec.py:144)
     tl.store(peaks_base + dim, most, mask=dim_ok)
 
 
@@ -837,7 +888,7 @@ def find_lifts(dout_ptr, peaks_ptr, lift_ptr, token_ends_ptr, scale, batch_size,
     if in_sequence(token_ends_ptr, token, token_length):
         head = tl.arange(0, HEAD_BLOCK)
         head_ok = inside(head, HEADS, HEAD_BLOCK)
-        # bound (spec.py:141)
+        # bound (spec.py:151)
         sum_dim = tl.zeros([HEAD_BLOCK], tl.float32)
         dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
         peaks_base = peaks_ptr + sequence * HEAD_DIM
@@ -897,10 +948,10 @@ def rope_gradient(key_rope_ptr, idx_ptr, reach_ptr, ds_ptr, lift_ptr, common_ptr
                          other=0.0)
             idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
             live = (idx >= 0) & (idx < past_end)
-            # gather (spec.py:241)
+            # gather (spec.py:251)
             rows = tl.load(key_rope_base + idx.to(tl.int64)[:, None] * key_rope_past_stride + rope[None, :],
                            mask=live[:, None] & rope_ok[None, :], other=0.0)
-            # add (spec.py:245)
+            # add (spec.py:255)
             acc_next = tl.dot(tl.trans(ds), rows, acc, input_precision="tf32x3")
             excess_next = excess + tl.sum(ds.to(tl.float32), axis=0)
             acc, excess = acc_next, excess_next
@@ -917,6 +968,6 @@ def rope_gradient(key_rope_ptr, idx_ptr, reach_ptr, ds_ptr, lift_ptr, common_ptr
         else:
             chosen = x
         dq_rope_base = dq_rope_ptr + token_at * HEADS * ROPE_DIM
-        # finish (spec.py:268)
+        # finish (spec.py:278)
         tl.store(dq_rope_base + head[:, None] * ROPE_DIM + rope[None, :], chosen.to(IO),
                  mask=head_ok[:, None] & rope_ok[None, :])

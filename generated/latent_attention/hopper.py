@@ -131,7 +131,7 @@ def _forward_scores(idx_ptr, reach_ptr, token_ends_ptr, past_ends_ptr, scale, ta
                     wait(keep_p_free, steps_taken - 2)
                 if not ROOMY:
                     wait(keep_p_free_2, steps_taken - 1)
-                keep_ring.index(steps_taken % 2).store(keep)
+                keep_ring.index(steps_taken % 2 if ROOMY else only_slot(steps_taken)).store(keep)
                 p_ring.index(steps_taken % 2 if ROOMY
                              else only_slot(steps_taken)).store(gl.where(slot_ok[None, :], p, 0.0).to(IO))
                 publish()
@@ -183,7 +183,8 @@ def _forward_mix(out_ptr, rest_ptr, tops_ptr, totals_ptr, token_ends_ptr, tasks,
                 # softmax (spec.py:47)
                 wait_for_copies(rows_ready, steps_taken)
                 wait(keep_p_ready, steps_taken)
-                keep = keep_ring.index(steps_taken % 2).load(gl.SliceLayout(1, LIKE_ACC_NEXT))
+                keep = keep_ring.index(steps_taken % 2 if ROOMY
+                                       else only_slot(steps_taken)).load(gl.SliceLayout(1, LIKE_ACC_NEXT))
                 # add (spec.py:54)
                 acc_next = add_product(p_ring.index(steps_taken % 2 if ROOMY else only_slot(steps_taken)),
                                        rows_ring.index(steps_taken % 2), acc * keep[:, None])
@@ -238,7 +239,7 @@ def forward(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, out_pt
     q_rope_ring = new_ring(IO, [1, HEAD_BLOCK, ROPE_BLOCK])
     ropes_ring = new_ring(IO, [2, SLOT_BLOCK, ROPE_BLOCK])
     top_ring = new_ring(gl.float32, [1, HEAD_BLOCK])
-    keep_ring = new_ring(gl.float32, [2, HEAD_BLOCK])
+    keep_ring = new_ring(gl.float32, [2 if ROOMY else 1, HEAD_BLOCK])
     p_ring = new_ring(IO, [2 if ROOMY else 1, HEAD_BLOCK, SLOT_BLOCK])
     total_ring = new_ring(gl.float32, [1, HEAD_BLOCK])
     held_ring = new_ring(gl.float32, [1, HEAD_BLOCK])

@@ -238,7 +238,8 @@ def common_part(device: Device, problem: Problem, key):
         tasks = problem.batch_size * cdiv(problem.head_dim, size.dim_block)
         device.launch(cuda_kernels.common_part, tasks, tasks, key, common, problem.keys_packing.ends, problem.keys,
                       key.stride(0), HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block, PAST_BLOCK=size.past_block,
-                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+                      STAGES=size.num_stages, num_warps=size.num_warps, num_stages=size.num_stages,
+                      enable_fp_fusion=True)
     return common
 
 
@@ -257,9 +258,51 @@ def common_rope(device: Device, problem: Problem, key_rope):
         tasks = problem.batch_size * cdiv(problem.rope_dim, size.rope_block)
         device.launch(cuda_kernels.common_rope, tasks, tasks, key_rope, common, problem.keys_packing.ends, problem.keys,
                       key_rope.stride(0), ROPE_DIM=problem.rope_dim, ROPE_BLOCK=size.rope_block,
-                      PAST_BLOCK=size.past_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
+                      PAST_BLOCK=size.past_block, STAGES=size.num_stages, num_warps=size.num_warps,
+                      num_stages=size.num_stages, enable_fp_fusion=True)
     return common
+
+
+@refitted(rules.sizes, rules.centre_ascend, "head_dim")
+def centre(device: Device, problem: Problem, key, common):
+    common = _conversions.contiguous(common)[0]
+    key = dense(key, (problem.keys_packing.rows, problem.keys, problem.head_dim), 1)
+    own = device.empty((problem.keys_packing.rows, problem.keys, problem.head_dim), problem.io)
+    if device.target == "ascend":
+        size = rules.sizes(rules.centre_ascend, problem, device, problem.head_dim)
+        tasks = problem.keys_packing.blocks(problem.keys, size.past_block)
+        device.launch(ascend_kernels.centre, tasks, min(tasks, device.cores * 2), key, common, own,
+                      problem.keys_packing.ends, tasks, problem.batch_size, problem.keys, key.stride(0),
+                      HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block, PAST_BLOCK=size.past_block)
+    else:
+        size = rules.sizes(rules.centre_cuda, problem, device, problem.head_dim)
+        tasks = problem.keys_packing.blocks(problem.keys, size.past_block)
+        device.launch(cuda_kernels.centre, tasks, tasks, key, common, own, problem.keys_packing.ends,
+                      problem.batch_size, problem.keys, key.stride(0), HEAD_DIM=problem.head_dim,
+                      DIM_BLOCK=size.dim_block, PAST_BLOCK=size.past_block, num_warps=size.num_warps,
+                      num_stages=size.num_stages, enable_fp_fusion=True)
+    return own
+
+
+@refitted(rules.sizes, rules.centre_rope_ascend, "rope_dim")
+def centre_rope(device: Device, problem: Problem, key_rope, common):
+    common = _conversions.contiguous(common)[0]
+    key_rope = dense(key_rope, (problem.keys_packing.rows, problem.keys, problem.rope_dim), 1)
+    own = device.empty((problem.keys_packing.rows, problem.keys, problem.rope_dim), problem.io)
+    if device.target == "ascend":
+        size = rules.sizes(rules.centre_rope_ascend, problem, device, problem.rope_dim)
+        tasks = problem.keys_packing.blocks(problem.keys, size.past_block)
+        device.launch(ascend_kernels.centre_rope, tasks, min(tasks, device.cores * 2), key_rope, common, own,
+                      problem.keys_packing.ends, tasks, problem.batch_size, problem.keys, key_rope.stride(0),
+                      ROPE_DIM=problem.rope_dim, ROPE_BLOCK=size.rope_block, PAST_BLOCK=size.past_block)
+    else:
+        size = rules.sizes(rules.centre_rope_cuda, problem, device, problem.rope_dim)
+        tasks = problem.keys_packing.blocks(problem.keys, size.past_block)
+        device.launch(cuda_kernels.centre_rope, tasks, tasks, key_rope, common, own, problem.keys_packing.ends,
+                      problem.batch_size, problem.keys, key_rope.stride(0), ROPE_DIM=problem.rope_dim,
+                      ROPE_BLOCK=size.rope_block, PAST_BLOCK=size.past_block, num_warps=size.num_warps,
+                      num_stages=size.num_stages, enable_fp_fusion=True)
+    return own
 
 
 @refitted(rules.sizes, rules.find_peaks_ascend, "head_dim")
@@ -277,7 +320,8 @@ def find_peaks(device: Device, problem: Problem, values):
         tasks = problem.batch_size * cdiv(problem.head_dim, size.dim_block)
         device.launch(cuda_kernels.find_peaks, tasks, tasks, values, peaks, problem.keys_packing.ends, problem.keys,
                       values.stride(0), HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block, PAST_BLOCK=size.past_block,
-                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+                      STAGES=size.num_stages, num_warps=size.num_warps, num_stages=size.num_stages,
+                      enable_fp_fusion=True)
     return peaks
 
 

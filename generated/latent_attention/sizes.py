@@ -6,7 +6,7 @@ from __future__ import annotations
 from types import SimpleNamespace
 
 from ..sizing import (block, borrow, choose, enough_warps, fits, group_registers, group_warps, groups_fit, power_of_two,
-                      registers_at_launch, tile, warps)
+                      prefetch, registers_at_launch, tile, warps)
 
 
 def forward_ascend(heads: int, topk: int, head_dim: int, rope_dim: int, itemsize: int, vector_cores: int,
@@ -97,7 +97,7 @@ def forward_hopper(heads: int, topk: int, head_dim: int, rope_dim: int, itemsize
                      + 2*head_block*itemsize*slot_block + 20*head_block + 2*itemsize*rope_block*slot_block + 2048))
     usable = groups_fit(itemsize,
                         -dim_block*head_block*itemsize - 2*dim_block*itemsize*slot_block
-                        - head_block*itemsize*rope_block - head_block*itemsize*slot_block - 20*head_block
+                        - head_block*itemsize*rope_block - head_block*itemsize*slot_block - 16*head_block
                         - 2*itemsize*rope_block*slot_block + shared_bytes - 2048,
                         registers, head_dim, rope_dim)
     return dict(dim_block=dim_block, rope_block=rope_block, head_block=head_block, slot_block=slot_block, warps=warps,
@@ -266,7 +266,7 @@ def common_part_cuda(head_dim: int, itemsize: int, shared_bytes: int) -> dict[st
     dim_block = power_of_two(head_dim, 1, 16)
     past_block = power_of_two(256, 1)
     num_warps = enough_warps(1, 16, 32, dim_block*past_block)
-    num_stages = 2
+    num_stages = prefetch(3, shared_bytes, dim_block*itemsize*past_block)
     return dict(dim_block=dim_block, past_block=past_block, num_warps=num_warps, num_stages=num_stages)
 
 
@@ -279,6 +279,34 @@ def common_rope_ascend(rope_dim: int, itemsize: int, vector_cores: int, withheld
 def common_rope_cuda(rope_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     rope_block = power_of_two(rope_dim, 1, 16)
     past_block = power_of_two(256, 1)
+    num_warps = enough_warps(1, 16, 32, past_block*rope_block)
+    num_stages = prefetch(3, shared_bytes, itemsize*past_block*rope_block)
+    return dict(rope_block=rope_block, past_block=past_block, num_warps=num_warps, num_stages=num_stages)
+
+
+def centre_ascend(head_dim: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    dim_block = block(head_dim, 16)
+    past_block = block(16, 1, (-4*dim_block - withheld + 163840) // (2*dim_block*(itemsize + 5)))
+    return dict(dim_block=dim_block, past_block=past_block)
+
+
+def centre_cuda(head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(head_dim, 1)
+    past_block = power_of_two(8, 1)
+    num_warps = enough_warps(1, 16, 32, dim_block*past_block)
+    num_stages = 2
+    return dict(dim_block=dim_block, past_block=past_block, num_warps=num_warps, num_stages=num_stages)
+
+
+def centre_rope_ascend(rope_dim: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    rope_block = block(rope_dim, 16)
+    past_block = block(128, 1, (-4*rope_block - withheld + 163840) // (2*rope_block*(itemsize + 5)))
+    return dict(rope_block=rope_block, past_block=past_block)
+
+
+def centre_rope_cuda(rope_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    rope_block = power_of_two(rope_dim, 1)
+    past_block = power_of_two(64, 1)
     num_warps = enough_warps(1, 16, 32, past_block*rope_block)
     num_stages = 2
     return dict(rope_block=rope_block, past_block=past_block, num_warps=num_warps, num_stages=num_stages)
@@ -294,7 +322,7 @@ def find_peaks_cuda(head_dim: int, itemsize: int, shared_bytes: int) -> dict[str
     dim_block = power_of_two(head_dim, 1, 16)
     past_block = power_of_two(256, 1)
     num_warps = enough_warps(1, 16, 32, dim_block*past_block)
-    num_stages = 2
+    num_stages = prefetch(3, shared_bytes, dim_block*itemsize*past_block)
     return dict(dim_block=dim_block, past_block=past_block, num_warps=num_warps, num_stages=num_stages)
 
 
@@ -432,6 +460,10 @@ TUNED = {
     common_part_cuda: {},
     common_rope_ascend: {(64,): (16, 512)},
     common_rope_cuda: {},
+    centre_ascend: {(512,): (512, 8)},
+    centre_cuda: {},
+    centre_rope_ascend: {(64,): (64, 128)},
+    centre_rope_cuda: {},
     find_peaks_ascend: {(512,): (16, 512)},
     find_peaks_cuda: {},
     find_lifts_ascend: {(64, 512): (64, 512, 256)},

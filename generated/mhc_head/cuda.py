@@ -84,7 +84,7 @@ def mhc_head_total(x_ptr, high_ptr, terms_ptr, product_ptr, product_2_ptr, total
 
 @triton.jit(do_not_specialize=["tokens"])
 def mhc_head_total_2(product_ptr, total_ptr, tokens, HC_MULT: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
-                     STREAM_BLOCK: tl.constexpr):
+                     STREAM_BLOCK: tl.constexpr, STAGES: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
     task = tl.program_id(0)
@@ -94,7 +94,7 @@ def mhc_head_total_2(product_ptr, total_ptr, tokens, HC_MULT: tl.constexpr, TOKE
     token_ok = token < tokens
     running_total = tl.zeros([TOKEN_BLOCK], tl.float32)
     product_base = product_ptr + mix * HC_MULT * tokens + tl.cast(token_start, tl.int64)
-    for step in range(STREAM_BLOCKS):
+    for step in tl.range(0, STREAM_BLOCKS, num_stages=STAGES):
         stream_start = step * STREAM_BLOCK
         stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
         stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
@@ -110,7 +110,7 @@ def mhc_head_total_2(product_ptr, total_ptr, tokens, HC_MULT: tl.constexpr, TOKE
 
 @triton.jit(do_not_specialize=["tokens"])
 def mhc_head_terms_2(total_ptr, alpha_ptr, total_2_ptr, terms_ptr, norm_eps, tokens, HC_MULT: tl.constexpr,
-                     WIDTH: tl.constexpr, TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
+                     WIDTH: tl.constexpr, TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr, STAGES: tl.constexpr):
     STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
     task = tl.program_id(0)
     token_start = task * TOKEN_BLOCK
@@ -118,7 +118,7 @@ def mhc_head_terms_2(total_ptr, alpha_ptr, total_2_ptr, terms_ptr, norm_eps, tok
     token_ok = token < tokens
     running_total = tl.zeros([TOKEN_BLOCK], tl.float32)
     total_base = total_ptr + tl.cast(token_start, tl.int64)
-    for step in range(STREAM_BLOCKS):
+    for step in tl.range(0, STREAM_BLOCKS, num_stages=STAGES):
         stream_start = step * STREAM_BLOCK
         stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
         stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
@@ -194,27 +194,27 @@ def mhc_head_out(x_ptr, h_pre_ptr, out_ptr, x_token_stride, HC_MULT: tl.constexp
 def mhc_head_dweight_dgamma(dhigh_ptr, gamma_ptr, weight_ptr, dweight_ptr, dgamma_ptr, weight_mix_stride,
                             HC_MULT: tl.constexpr, WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr,
                             DIM_BLOCK: tl.constexpr):
-    task = tl.program_id(0)
-    dim_start = task * DIM_BLOCK
     stream_2 = tl.arange(0, STREAM_BLOCK)
     stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
+    task = tl.program_id(0)
+    dim_start = task * DIM_BLOCK
     dim = dim_start + tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-    dgamma_sum = tl.zeros([STREAM_BLOCK, DIM_BLOCK], tl.float32)
     gamma = tl.load(gamma_ptr + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
                     other=0.0)
+    dgamma_sum = tl.zeros([STREAM_BLOCK, DIM_BLOCK], tl.float32)
     for step in range(HC_MULT):
         mix = tl.cast(step, tl.int64)
         dhigh_base = dhigh_ptr + mix * HC_MULT * WIDTH
         dhigh = tl.load(dhigh_base + stream_2[:, None] * WIDTH + dim[None, :],
                         mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
+        weight_base = weight_ptr + mix * weight_mix_stride
+        weight = tl.load(weight_base + stream_2[:, None] * WIDTH + dim[None, :],
+                         mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
         dweight_base = dweight_ptr + mix * HC_MULT * WIDTH
         # form_dgamma_sum (spec.py:20)
         tl.store(dweight_base + stream_2[:, None] * WIDTH + dim[None, :], dhigh * gamma,
                  mask=stream_ok[:, None] & dim_ok[None, :])
-        weight_base = weight_ptr + mix * weight_mix_stride
-        weight = tl.load(weight_base + stream_2[:, None] * WIDTH + dim[None, :],
-                         mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
         dgamma_sum_next = dgamma_sum + dhigh * weight
         dgamma_sum = dgamma_sum_next
     # write_dgamma (spec.py:20)
@@ -610,7 +610,7 @@ def mhc_head_terms_4(weight_ptr, gamma_ptr, high_ptr, factor_ptr, terms_ptr, gam
 
 @triton.jit(do_not_specialize=["tokens"])
 def mhc_head_total_3(product_ptr, factor_ptr, total_ptr, tokens, HC_MULT: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
-                     STREAM_BLOCK: tl.constexpr):
+                     STREAM_BLOCK: tl.constexpr, STAGES: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
     task = tl.program_id(0)
@@ -620,7 +620,7 @@ def mhc_head_total_3(product_ptr, factor_ptr, total_ptr, tokens, HC_MULT: tl.con
     token_ok = token < tokens
     running_total = tl.zeros([TOKEN_BLOCK], tl.float32)
     product_base = product_ptr + mix * HC_MULT * tokens + tl.cast(token_start, tl.int64)
-    for step in range(STREAM_BLOCKS):
+    for step in tl.range(0, STREAM_BLOCKS, num_stages=STAGES):
         stream_start = step * STREAM_BLOCK
         stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
         stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
@@ -637,7 +637,7 @@ def mhc_head_total_3(product_ptr, factor_ptr, total_ptr, tokens, HC_MULT: tl.con
 
 @triton.jit(do_not_specialize=["tokens"])
 def mhc_head_terms_2_2(total_ptr, alpha_ptr, terms_ptr, norm_eps, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                       TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
+                       TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr, STAGES: tl.constexpr):
     STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
     task = tl.program_id(0)
     token_start = task * TOKEN_BLOCK
@@ -645,7 +645,7 @@ def mhc_head_terms_2_2(total_ptr, alpha_ptr, terms_ptr, norm_eps, tokens, HC_MUL
     token_ok = token < tokens
     total_2 = tl.zeros([TOKEN_BLOCK], tl.float32)
     total_base = total_ptr + tl.cast(token_start, tl.int64)
-    for step in range(STREAM_BLOCKS):
+    for step in tl.range(0, STREAM_BLOCKS, num_stages=STAGES):
         stream_start = step * STREAM_BLOCK
         stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
         stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
@@ -664,7 +664,7 @@ def mhc_head_terms_2_2(total_ptr, alpha_ptr, terms_ptr, norm_eps, tokens, HC_MUL
 
 @triton.jit(do_not_specialize=["tokens"])
 def mhc_head_peak(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr, bias_ptr, dtotal_ptr, peak_ptr, tokens,
-                  HC_MULT: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+                  HC_MULT: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, STAGES: tl.constexpr):
     MIX_BLOCKS: tl.constexpr = (HC_MULT + MIX_BLOCK - 1) // MIX_BLOCK
     task = tl.program_id(0)
     token_start = task * TOKEN_BLOCK
@@ -678,7 +678,7 @@ def mhc_head_peak(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr, bias_
     terms_base = terms_ptr + tl.cast(token_start, tl.int64)
     terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
     dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    for step in range(MIX_BLOCKS):
+    for step in tl.range(0, MIX_BLOCKS, num_stages=STAGES):
         mix_start = step * MIX_BLOCK
         mix = mix_start + tl.arange(0, MIX_BLOCK)
         mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
@@ -710,10 +710,10 @@ def mhc_head_peak(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr, bias_
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def mhc_head_peak_2(peak_ptr, peak_2_ptr, tokens, TOKEN_BLOCK: tl.constexpr):
+def mhc_head_peak_2(peak_ptr, peak_2_ptr, tokens, TOKEN_BLOCK: tl.constexpr, STAGES: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     running_peak = tl.full([], float("-inf"), tl.float32)
-    for step in range(token_blocks):
+    for step in tl.range(0, token_blocks, num_stages=STAGES):
         token_start = step * TOKEN_BLOCK
         token = token_start + tl.arange(0, TOKEN_BLOCK)
         token_ok = token < tokens
@@ -731,15 +731,15 @@ def mhc_head_peak_2(peak_ptr, peak_2_ptr, tokens, TOKEN_BLOCK: tl.constexpr):
 def mhc_head_dweight_dgamma_2(dweight_part_ptr, gamma_ptr, peak_ptr, weight_ptr, dweight_ptr, dgamma_ptr,
                               weight_mix_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr,
                               DIM_BLOCK: tl.constexpr):
-    task = tl.program_id(0)
-    dim_start = task * DIM_BLOCK
     stream_2 = tl.arange(0, STREAM_BLOCK)
     stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
+    task = tl.program_id(0)
+    dim_start = task * DIM_BLOCK
     dim = dim_start + tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-    dgamma_part = tl.zeros([STREAM_BLOCK, DIM_BLOCK], tl.float32)
     gamma = tl.load(gamma_ptr + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
                     other=0.0)
+    dgamma_part = tl.zeros([STREAM_BLOCK, DIM_BLOCK], tl.float32)
     peak = tl.load(peak_ptr)
     factor = tl.where((peak > 1e-30) & (peak < float("inf")), peak * 3.0517578125e-05, 1.0)
     for step in range(HC_MULT):
@@ -747,13 +747,13 @@ def mhc_head_dweight_dgamma_2(dweight_part_ptr, gamma_ptr, peak_ptr, weight_ptr,
         dweight_part_base = dweight_part_ptr + mix * HC_MULT * WIDTH
         dweight_part = tl.load(dweight_part_base + stream_2[:, None] * WIDTH + dim[None, :],
                                mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
+        weight_base = weight_ptr + mix * weight_mix_stride
+        weight = tl.load(weight_base + stream_2[:, None] * WIDTH + dim[None, :],
+                         mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
         dweight_base = dweight_ptr + mix * HC_MULT * WIDTH
         # form_dgamma_part (spec.py:20)
         tl.store(dweight_base + stream_2[:, None] * WIDTH + dim[None, :], dweight_part * (gamma * factor),
                  mask=stream_ok[:, None] & dim_ok[None, :])
-        weight_base = weight_ptr + mix * weight_mix_stride
-        weight = tl.load(weight_base + stream_2[:, None] * WIDTH + dim[None, :],
-                         mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
         dgamma_part_next = dgamma_part + dweight_part * weight
         dgamma_part = dgamma_part_next
     # write_dgamma (spec.py:20)
@@ -817,7 +817,7 @@ def mhc_head_dalpha_dbias_3(x_ptr, dout_ptr, dh_pre_ptr, total_ptr, total_2_ptr,
 
 @triton.jit(do_not_specialize=["tokens"])
 def mhc_head_peak_3(dtotal_ptr, factor_ptr, peak_ptr, tokens, HC_MULT: tl.constexpr, MIX_BLOCK: tl.constexpr,
-                    TOKEN_BLOCK: tl.constexpr):
+                    TOKEN_BLOCK: tl.constexpr, STAGES: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     task = tl.program_id(0)
     stream_2 = tl.cast(task, tl.int64)
@@ -826,7 +826,7 @@ def mhc_head_peak_3(dtotal_ptr, factor_ptr, peak_ptr, tokens, HC_MULT: tl.conste
     running_peak = tl.full([], float("-inf"), tl.float32)
     factor_base = factor_ptr + stream_2
     factor = tl.load(factor_base)
-    for step in range(token_blocks):
+    for step in tl.range(0, token_blocks, num_stages=STAGES):
         token_start = step * TOKEN_BLOCK
         token = token_start + tl.arange(0, TOKEN_BLOCK)
         token_ok = token < tokens
@@ -851,6 +851,8 @@ def mhc_head_terms_6_2(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr, 
                        STREAM_BLOCK: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
     MIX_BLOCKS: tl.constexpr = (HC_MULT + MIX_BLOCK - 1) // MIX_BLOCK
     IO: tl.constexpr = terms_2_ptr.dtype.element_ty
+    stream_2 = tl.arange(0, STREAM_BLOCK)
+    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
     task = tl.program_id(0)
     token_start = task // MIX_BLOCKS * TOKEN_BLOCK
     mix_start = task % MIX_BLOCKS * MIX_BLOCK
@@ -858,8 +860,6 @@ def mhc_head_terms_6_2(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr, 
     token_ok = token < tokens
     mix = mix_start + tl.arange(0, MIX_BLOCK)
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    stream_2 = tl.arange(0, STREAM_BLOCK)
-    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
     dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
     dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
                      mask=token_ok[:, None] & mix_ok[None, :], other=0.0)

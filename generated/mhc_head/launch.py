@@ -85,7 +85,8 @@ def mhc_head_total_2(device: Device, problem: Problem, product):
         tasks = problem.hc_mult * cdiv(problem.tokens, size.token_block)
         device.launch(cuda_kernels.mhc_head_total_2, tasks, tasks, product, total, problem.tokens,
                       HC_MULT=problem.hc_mult, TOKEN_BLOCK=size.token_block, STREAM_BLOCK=size.stream_block,
-                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+                      STAGES=size.num_stages, num_warps=size.num_warps, num_stages=size.num_stages,
+                      enable_fp_fusion=True)
     return total
 
 
@@ -106,8 +107,8 @@ def mhc_head_terms_2(device: Device, problem: Problem, total, norm_eps, alpha):
         tasks = cdiv(problem.tokens, size.token_block)
         device.launch(cuda_kernels.mhc_head_terms_2, tasks, tasks, total, alpha, total_2, terms, norm_eps,
                       problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width, TOKEN_BLOCK=size.token_block,
-                      STREAM_BLOCK=size.stream_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
+                      STREAM_BLOCK=size.stream_block, STAGES=size.num_stages, num_warps=size.num_warps,
+                      num_stages=size.num_stages, enable_fp_fusion=True)
     return total_2, terms
 
 
@@ -469,7 +470,8 @@ def mhc_head_total_3(device: Device, problem: Problem, product, factor):
         tasks = problem.hc_mult * cdiv(problem.tokens, size.token_block)
         device.launch(cuda_kernels.mhc_head_total_3, tasks, tasks, product, factor, total, problem.tokens,
                       HC_MULT=problem.hc_mult, TOKEN_BLOCK=size.token_block, STREAM_BLOCK=size.stream_block,
-                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+                      STAGES=size.num_stages, num_warps=size.num_warps, num_stages=size.num_stages,
+                      enable_fp_fusion=True)
     return total
 
 
@@ -489,8 +491,8 @@ def mhc_head_terms_2_2(device: Device, problem: Problem, total, norm_eps, alpha)
         tasks = cdiv(problem.tokens, size.token_block)
         device.launch(cuda_kernels.mhc_head_terms_2_2, tasks, tasks, total, alpha, terms, norm_eps, problem.tokens,
                       HC_MULT=problem.hc_mult, WIDTH=problem.width, TOKEN_BLOCK=size.token_block,
-                      STREAM_BLOCK=size.stream_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
+                      STREAM_BLOCK=size.stream_block, STAGES=size.num_stages, num_warps=size.num_warps,
+                      num_stages=size.num_stages, enable_fp_fusion=True)
     return terms
 
 
@@ -529,7 +531,8 @@ def mhc_head_peak(device: Device, problem: Problem, dh_pre, sums, total, total_2
         tasks = cdiv(problem.tokens, size.token_block)
         device.launch(cuda_kernels.mhc_head_peak, tasks, tasks, dh_pre, sums, total, total_2, terms, bias, dtotal, peak,
                       problem.tokens, HC_MULT=problem.hc_mult, MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
-                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+                      STAGES=size.num_stages, num_warps=size.num_warps, num_stages=size.num_stages,
+                      enable_fp_fusion=True)
     return dtotal, peak
 
 
@@ -559,8 +562,8 @@ def mhc_head_peak_2(device: Device, problem: Problem, peak):
         size = rules.sizes(rules.mhc_head_peak_2_cuda, problem, device)
         tasks = 1
         device.launch(cuda_kernels.mhc_head_peak_2, tasks, tasks, peak, peak_2, problem.tokens,
-                      TOKEN_BLOCK=size.token_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
+                      TOKEN_BLOCK=size.token_block, STAGES=size.num_stages, num_warps=size.num_warps,
+                      num_stages=size.num_stages, enable_fp_fusion=True)
     return peak_2
 
 
@@ -717,7 +720,7 @@ def mhc_head_peak_3(device: Device, problem: Problem, dtotal, factor):
     tasks = problem.hc_mult
     device.launch(cuda_kernels.mhc_head_peak_3, tasks, tasks, dtotal, factor, peak, problem.tokens,
                   HC_MULT=problem.hc_mult, MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
-                  num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+                  STAGES=size.num_stages, num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return peak
 
 

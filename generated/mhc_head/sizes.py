@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-from ..sizing import block, borrow, choose, enough_warps, fits, power_of_two, tile, warps
+from ..sizing import block, borrow, choose, enough_warps, fits, power_of_two, prefetch, tile, warps
 
 
 def mhc_head_terms_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
@@ -57,7 +57,7 @@ def mhc_head_total_2_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dic
     token_block = power_of_two(512, 1)
     stream_block = power_of_two(hc_mult, 1, 2)
     num_warps = enough_warps(1, 16, 32, stream_block*token_block)
-    num_stages = 2
+    num_stages = prefetch(3, shared_bytes, 4*stream_block*token_block)
     return dict(token_block=token_block, stream_block=stream_block, num_warps=num_warps, num_stages=num_stages)
 
 
@@ -71,7 +71,7 @@ def mhc_head_terms_2_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dic
     token_block = power_of_two(128, 1)
     stream_block = power_of_two(hc_mult, 1, 2)
     num_warps = enough_warps(1, 16, 32, stream_block*token_block)
-    num_stages = 2
+    num_stages = prefetch(3, shared_bytes, 4*stream_block*token_block)
     return dict(token_block=token_block, stream_block=stream_block, num_warps=num_warps, num_stages=num_stages)
 
 
@@ -309,7 +309,7 @@ def mhc_head_total_3_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dic
     token_block = power_of_two(512, 1)
     stream_block = power_of_two(hc_mult, 1, 2)
     num_warps = enough_warps(1, 16, 32, stream_block*token_block)
-    num_stages = 2
+    num_stages = prefetch(3, shared_bytes, 4*stream_block*token_block + 4*stream_block)
     return dict(token_block=token_block, stream_block=stream_block, num_warps=num_warps, num_stages=num_stages)
 
 
@@ -323,7 +323,7 @@ def mhc_head_terms_2_2_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> d
     token_block = power_of_two(128, 1)
     stream_block = power_of_two(hc_mult, 1, 2)
     num_warps = enough_warps(1, 16, 32, stream_block*token_block)
-    num_stages = 2
+    num_stages = prefetch(3, shared_bytes, 4*stream_block*token_block)
     return dict(token_block=token_block, stream_block=stream_block, num_warps=num_warps, num_stages=num_stages)
 
 
@@ -345,7 +345,7 @@ def mhc_head_peak_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[s
     mix_block = power_of_two(hc_mult, 1, 4)
     token_block = power_of_two(64, 1)
     num_warps = enough_warps(1, 16, 32, mix_block*token_block)
-    num_stages = 2
+    num_stages = prefetch(3, shared_bytes, 16*mix_block*token_block + 4*mix_block)
     return dict(mix_block=mix_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
 
 
@@ -363,7 +363,7 @@ def mhc_head_peak_2_ascend(itemsize: int, vector_cores: int, withheld: int = 0) 
 def mhc_head_peak_2_cuda(itemsize: int, shared_bytes: int) -> dict[str, int]:
     token_block = power_of_two(4096, 1)
     num_warps = enough_warps(1, 16, 32, token_block)
-    num_stages = 2
+    num_stages = prefetch(3, shared_bytes, 4*token_block)
     return dict(token_block=token_block, num_warps=num_warps, num_stages=num_stages)
 
 
@@ -452,7 +452,7 @@ def mhc_head_peak_3_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict
     mix_block = power_of_two(hc_mult, 1)
     token_block = power_of_two(1024, 1)
     num_warps = enough_warps(1, 16, 32, mix_block*token_block)
-    num_stages = 2
+    num_stages = prefetch(3, shared_bytes, 4*mix_block*token_block)
     return dict(mix_block=mix_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
 
 

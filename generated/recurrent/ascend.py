@@ -919,7 +919,7 @@ def read(pool_ptr, slots_ptr, found_ptr, tasks, heads, group_size, slots, pool_s
         slot_live = (tl.cast(slots_2, tl.int64) >= 0) & (tl.cast(slots_2, tl.int64) < slots)
         slot_at = tl.cast(tl.where(slot_live, tl.cast(slots_2, tl.int64), 0), tl.int64)
         pool_base = pool_ptr + vhead * KEY_DIM * VALUE_DIM
-        # form (spec.py:183)
+        # form (spec.py:184)
         pool = tl.load(pool_base + slot_at * pool_slot_stride + dim[:, None] * VALUE_DIM + vdim[None, :],
                        mask=dim_ok[:, None] & (tl.arange(0, VDIM_BLOCK) < tl.where(slot_live, VALUE_DIM, 0))[None, :],
                        other=0.0)
@@ -951,6 +951,6 @@ def write(new_ptr, slots_ptr, pool_ptr, tasks, heads, group_size, slots, new_seq
         slot_live = (tl.cast(slots_2, tl.int64) >= 0) & (tl.cast(slots_2, tl.int64) < slots)
         slot_at = tl.cast(tl.where(slot_live, tl.cast(slots_2, tl.int64), 0), tl.int64)
         pool_base = pool_ptr + vhead * KEY_DIM * VALUE_DIM
-        # form (spec.py:188)
+        # form (spec.py:189)
         tl.store(pool_base + slot_at * pool_slot_stride + dim[:, None] * VALUE_DIM + vdim[None, :], new.to(KEPT),
                  mask=dim_ok[:, None] & (tl.arange(0, VDIM_BLOCK) < tl.where(slot_live, VALUE_DIM, 0))[None, :])

@@ -18,6 +18,8 @@ def run(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_bias
         HAS_START: tl.constexpr, KEEPS: tl.constexpr, DIM_BLOCK: tl.constexpr, VDIM_BLOCK: tl.constexpr):
     VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
     CONTENT: tl.constexpr = v_ptr.dtype.element_ty
+    dim = tl.arange(0, DIM_BLOCK)[:, None]
+    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
     task = tl.program_id(0)
     sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads, tl.int64)
     head = tl.cast(task // VDIM_BLOCKS // group_size % heads, tl.int64)
@@ -27,8 +29,6 @@ def run(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_bias
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     token_steps = token_length
-    dim = tl.arange(0, DIM_BLOCK)[:, None]
-    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
     vdim = vdim_start + tl.arange(0, VDIM_BLOCK)[None, :]
     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
     if HAS_START:
@@ -41,6 +41,13 @@ def run(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_bias
     for step in range(token_steps):
         token = tl.cast(step, tl.int64)
         token_at = token_row * tokens + token_begin + token
+        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * KEY_DIM
+        k = tl.load(k_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
+        v_base = (v_ptr + token_row * v_sequence_stride + (token_begin + token) * v_token_stride
+                  + (head * group_size + group) * VALUE_DIM)
+        v = tl.load(v_base + vdim, mask=vdim_ok, other=0.0).to(tl.float32)
+        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * KEY_DIM
+        q = tl.load(q_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
         if HAS_G:
             if HAS_BOUND:
                 if HAS_A_LOG:
@@ -131,8 +138,6 @@ def run(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_bias
             decayed = by_key * tl.exp2(gv * LOG2E)
         else:
             decayed = by_key
-        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * KEY_DIM
-        k = tl.load(k_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
         if L2_NORM:
             if EPS_OUTSIDE:
                 # step (spec.py:54)
@@ -145,9 +150,6 @@ def run(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_bias
             key = k * chosen_6
         else:
             key = k
-        v_base = (v_ptr + token_row * v_sequence_stride + (token_begin + token) * v_token_stride
-                  + (head * group_size + group) * VALUE_DIM)
-        v = tl.load(v_base + vdim, mask=vdim_ok, other=0.0).to(tl.float32)
         # step (spec.py:54)
         error = v - tl.sum(tl.where(dim_ok, decayed * key, 0.0), axis=0, keep_dims=True)
         if HAS_BETA:
@@ -163,8 +165,6 @@ def run(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr, dt_bias
         else:
             chosen_7 = error
         state_next = decayed + key * chosen_7
-        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * KEY_DIM
-        q = tl.load(q_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
         if L2_NORM:
             if EPS_OUTSIDE:
                 # step (spec.py:54)
@@ -441,6 +441,8 @@ def run_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr,
                 VDIM_BLOCK: tl.constexpr):
     VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
     CONTENT: tl.constexpr = v_ptr.dtype.element_ty
+    dim = tl.arange(0, DIM_BLOCK)[None, :]
+    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
     task = tl.program_id(0)
     sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads, tl.int64)
     head = tl.cast(task // VDIM_BLOCKS // group_size % heads, tl.int64)
@@ -452,8 +454,6 @@ def run_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr,
     token_steps = token_length
     vdim = vdim_start + tl.arange(0, VDIM_BLOCK)[:, None]
     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-    dim = tl.arange(0, DIM_BLOCK)[None, :]
-    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
     if HAS_START:
         start_base = start_ptr + ((sequence * heads + head) * group_size + group) * VALUE_DIM * KEY_DIM
         start = tl.load(start_base + vdim * KEY_DIM + dim, mask=vdim_ok & dim_ok, other=0.0).to(tl.float32)
@@ -464,6 +464,13 @@ def run_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr,
     for step in range(token_steps):
         token = tl.cast(step, tl.int64)
         token_at = token_row * tokens + token_begin + token
+        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * KEY_DIM
+        k = tl.load(k_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
+        v_base = (v_ptr + token_row * v_sequence_stride + (token_begin + token) * v_token_stride
+                  + (head * group_size + group) * VALUE_DIM)
+        v = tl.load(v_base + vdim, mask=vdim_ok, other=0.0).to(tl.float32)
+        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * KEY_DIM
+        q = tl.load(q_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
         if HAS_G:
             if HAS_BOUND:
                 if HAS_A_LOG:
@@ -554,8 +561,6 @@ def run_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr,
             decayed = by_key * tl.exp2(gv * LOG2E)
         else:
             decayed = by_key
-        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * KEY_DIM
-        k = tl.load(k_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
         if L2_NORM:
             if EPS_OUTSIDE:
                 # step (spec.py:54)
@@ -568,9 +573,6 @@ def run_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr,
             key = k * chosen_6
         else:
             key = k
-        v_base = (v_ptr + token_row * v_sequence_stride + (token_begin + token) * v_token_stride
-                  + (head * group_size + group) * VALUE_DIM)
-        v = tl.load(v_base + vdim, mask=vdim_ok, other=0.0).to(tl.float32)
         # step (spec.py:54)
         error = v - tl.sum(tl.where(dim_ok, decayed * key, 0.0), axis=1, keep_dims=True)
         if HAS_BETA:
@@ -586,8 +588,6 @@ def run_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_ptr,
         else:
             chosen_7 = error
         state_next = decayed + key * chosen_7
-        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * KEY_DIM
-        q = tl.load(q_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
         if L2_NORM:
             if EPS_OUTSIDE:
                 # step (spec.py:54)
@@ -626,6 +626,8 @@ def advance_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_
     idle_slot = tl.cast(idle_slot, tl.int64)
     CONTENT: tl.constexpr = v_ptr.dtype.element_ty
     KEPT: tl.constexpr = pool_ptr.dtype.element_ty
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
     task = tl.program_id(0)
     sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads, tl.int64)
     head = tl.cast(task // VDIM_BLOCKS // group_size % heads, tl.int64)
@@ -637,8 +639,6 @@ def advance_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_
     token_steps = token_length
     vdim = vdim_start + tl.arange(0, VDIM_BLOCK)
     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-    dim = tl.arange(0, DIM_BLOCK)
-    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
     if HAS_TOKEN_SLOTS:
         if HAS_ACCEPTED:
             accepted_base = accepted_ptr + sequence
@@ -679,6 +679,13 @@ def advance_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_
     for step in range(token_steps):
         token = tl.cast(step, tl.int64)
         token_at_2 = token_row * tokens + token_begin + token
+        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * KEY_DIM
+        k = tl.load(k_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
+        v_base = (v_ptr + token_row * v_sequence_stride + (token_begin + token) * v_token_stride
+                  + (head * group_size + group) * VALUE_DIM)
+        v = tl.load(v_base + vdim, mask=vdim_ok, other=0.0).to(tl.float32)
+        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * KEY_DIM
+        q = tl.load(q_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
         if HAS_G:
             if HAS_BOUND:
                 if HAS_A_LOG:
@@ -769,8 +776,6 @@ def advance_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_
             decayed = by_key * tl.exp2(gv * LOG2E)[:, None]
         else:
             decayed = by_key
-        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * KEY_DIM
-        k = tl.load(k_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
         if L2_NORM:
             if EPS_OUTSIDE:
                 # step (spec.py:75)
@@ -783,9 +788,6 @@ def advance_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_
             key = k * chosen_5
         else:
             key = k
-        v_base = (v_ptr + token_row * v_sequence_stride + (token_begin + token) * v_token_stride
-                  + (head * group_size + group) * VALUE_DIM)
-        v = tl.load(v_base + vdim, mask=vdim_ok, other=0.0).to(tl.float32)
         # step (spec.py:75)
         error = v - tl.sum(tl.where(dim_ok[None, :], decayed * key[None, :], 0.0), axis=1)
         if HAS_BETA:
@@ -833,8 +835,6 @@ def advance_v_first(q_ptr, k_ptr, v_ptr, g_ptr, gk_ptr, gv_ptr, beta_ptr, A_log_
                             tl.int64)
         tl.store(pool_base + slot_at_2 * pool_slot_stride + vdim[:, None] * KEY_DIM + dim[None, :], state_next.to(KEPT),
                  mask=tl.where(slot_live_2, vdim_ok[:, None] & dim_ok[None, :], False))
-        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * KEY_DIM
-        q = tl.load(q_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
         if L2_NORM:
             if EPS_OUTSIDE:
                 # step (spec.py:75)
@@ -872,7 +872,7 @@ def read(pool_ptr, slots_ptr, found_ptr, heads, group_size, slots, pool_slot_str
     slot_live = (tl.cast(slots_2, tl.int64) >= 0) & (tl.cast(slots_2, tl.int64) < slots)
     slot_at = tl.cast(tl.where(slot_live, tl.cast(slots_2, tl.int64), 0), tl.int64)
     pool_base = pool_ptr + vhead * KEY_DIM * VALUE_DIM
-    # form (spec.py:183)
+    # form (spec.py:184)
     pool = tl.load(pool_base + slot_at * pool_slot_stride + dim[:, None] * VALUE_DIM + vdim[None, :],
                    mask=tl.where(slot_live, dim_ok[:, None] & vdim_ok[None, :], False), other=0.0)
     found_base = found_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
@@ -903,6 +903,6 @@ def write(new_ptr, slots_ptr, pool_ptr, heads, group_size, slots, new_sequence_s
     slot_live = (tl.cast(slots_2, tl.int64) >= 0) & (tl.cast(slots_2, tl.int64) < slots)
     slot_at = tl.cast(tl.where(slot_live, tl.cast(slots_2, tl.int64), 0), tl.int64)
     pool_base = pool_ptr + vhead * KEY_DIM * VALUE_DIM
-    # form (spec.py:188)
+    # form (spec.py:189)
     tl.store(pool_base + slot_at * pool_slot_stride + dim[:, None] * VALUE_DIM + vdim[None, :], new.to(KEPT),
              mask=tl.where(slot_live, dim_ok[:, None] & vdim_ok[None, :], False))

@@ -40,32 +40,32 @@ def advance_v_first_ascend(key_dim: int, value_dim: int, itemsize: int, vector_c
 
 def run_cuda(key_dim: int, value_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(key_dim, 1)
-    vdim_block = power_of_two(value_dim, 1, 32)
-    num_warps = enough_warps(1, 16, 32, dim_block*vdim_block)
+    vdim_block = power_of_two(value_dim, 1, 16)
+    num_warps = enough_warps(1, 16, 64, dim_block*vdim_block)
     num_stages = 2
     return dict(dim_block=dim_block, vdim_block=vdim_block, num_warps=num_warps, num_stages=num_stages)
 
 
 def advance_cuda(key_dim: int, value_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(key_dim, 1)
-    vdim_block = power_of_two(value_dim, 1, 32)
-    num_warps = enough_warps(1, 16, 32, dim_block*vdim_block)
+    vdim_block = power_of_two(value_dim, 1, 64)
+    num_warps = enough_warps(1, 16, 64, dim_block*vdim_block)
     num_stages = 2
     return dict(dim_block=dim_block, vdim_block=vdim_block, num_warps=num_warps, num_stages=num_stages)
 
 
 def run_v_first_cuda(key_dim: int, value_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(key_dim, 1)
-    vdim_block = power_of_two(value_dim, 1, 16)
-    num_warps = enough_warps(1, 16, 32, dim_block*vdim_block)
+    vdim_block = power_of_two(value_dim, 1, 8)
+    num_warps = enough_warps(1, 16, 64, dim_block*vdim_block)
     num_stages = 2
     return dict(dim_block=dim_block, vdim_block=vdim_block, num_warps=num_warps, num_stages=num_stages)
 
 
 def advance_v_first_cuda(key_dim: int, value_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(key_dim, 1)
-    vdim_block = power_of_two(value_dim, 1, 16)
-    num_warps = enough_warps(1, 16, 32, dim_block*vdim_block)
+    vdim_block = power_of_two(value_dim, 1, 8)
+    num_warps = enough_warps(1, 16, 64, dim_block*vdim_block)
     num_stages = 2
     return dict(dim_block=dim_block, vdim_block=vdim_block, num_warps=num_warps, num_stages=num_stages)
 

@@ -227,13 +227,12 @@ def backward(x_ptr, halo_ptr, weight_ptr, bias_ptr, dy_ptr, dx_ptr, dhalo_ptr, d
         dx_base = dx_ptr + (token_row * tokens + tl.cast(token_begin, tl.int64)) * CHANNELS
         for step in tl.range(token_start, token_stop + WIDTH - 1, num_stages=STAGES):
             token = phase + step * dilation
+            x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride
+            x = tl.load(x_base + channel, mask=tl.where(step < token_rows, channel_ok, False), other=0.0).to(tl.float32)
             dy_base = dy_ptr + token_row * dy_sequence_stride + (token_begin + token) * dy_token_stride
             dy = tl.load(dy_base + channel, mask=tl.where(step < token_rows, channel_ok, False),
                          other=0.0).to(tl.float32)
             if SILU:
-                x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride
-                x = tl.load(x_base + channel, mask=tl.where(step < token_rows, channel_ok, False),
-                            other=0.0).to(tl.float32)
                 # convolve (spec.py:40)
                 mixed = weight * x
                 if WIDTH > 1:
@@ -284,11 +283,8 @@ def backward(x_ptr, halo_ptr, weight_ptr, bias_ptr, dy_ptr, dx_ptr, dhalo_ptr, d
                 tl.store(dhalo_ptr + (dhalo_at + (oldest + WIDTH - 1) * dilation) * CHANNELS + channel, drows.to(IO),
                          mask=tl.where(has_dhalo & (oldest < 0), channel_ok, False))
             if step < token_stop:
-                x_base_2 = x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride
-                x_2 = tl.load(x_base_2 + channel, mask=tl.where(step < token_rows, channel_ok, False),
-                              other=0.0).to(tl.float32)
                 # gradients (spec.py:44)
-                dweight_total += dz * x_2
+                dweight_total += dz * x
                 if WIDTH > 1:
                     dweight_total_1 += dz * rows_1
                 if WIDTH > 2:
@@ -306,8 +302,6 @@ def backward(x_ptr, halo_ptr, weight_ptr, bias_ptr, dy_ptr, dx_ptr, dhalo_ptr, d
                 if HAS_BIAS:
                     # gradients (spec.py:44)
                     dbias_total += dz
-            x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride
-            x = tl.load(x_base + channel, mask=tl.where(step < token_rows, channel_ok, False), other=0.0).to(tl.float32)
             rows_7 = rows_6 + 0.0  # or Triton would not prefetch in this loop
             rows_6 = rows_5 + 0.0  # or Triton would not prefetch in this loop
             rows_5 = rows_4 + 0.0  # or Triton would not prefetch in this loop

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from ..assembler import mended
-from ..primitives import LOG2E, confine, floor_divide, inside
+from ..primitives import LOG2E, confine, dot_in_pieces, floor_divide, inside
 
 
 @mended
@@ -61,9 +61,9 @@ def forward(q_ptr, kv_ptr, sink_ptr, idx_ptr, out_ptr, lse_ptr, scale, tasks, ba
         if tasks > 0:
             # scores (fragments/attention.py:10)
             z = tl.zeros([HEAD_BLOCK, SLOT_BLOCK], tl.float32)
-            z = tl.dot(q, tl.trans(rows), z, input_precision="tf32x3")
+            z = dot_in_pieces(q, tl.trans(rows), z)
             if DIM_REST > 0:
-                z = tl.dot(q_rest, tl.trans(rows_rest), z, input_precision="tf32x3")
+                z = dot_in_pieces(q_rest, tl.trans(rows_rest), z)
             # softmax (fragments/attention.py:12)
             logits = tl.where(live[None, :], z * scale, float("-inf"))
             peak = tl.maximum(top, tl.max(logits, axis=1), tl.PropagateNan.ALL)
@@ -153,9 +153,9 @@ def attend_share(q_ptr, kv_ptr, idx_ptr, tops_ptr, totals_ptr, accs_ptr, scale, 
         if tasks > 0:
             # scores (fragments/attention.py:10)
             z = tl.zeros([HEAD_BLOCK, SLOT_BLOCK], tl.float32)
-            z = tl.dot(q, tl.trans(rows), z, input_precision="tf32x3")
+            z = dot_in_pieces(q, tl.trans(rows), z)
             if DIM_REST > 0:
-                z = tl.dot(q_rest, tl.trans(rows_rest), z, input_precision="tf32x3")
+                z = dot_in_pieces(q_rest, tl.trans(rows_rest), z)
             # softmax (fragments/attention.py:12)
             logits = tl.where(live[None, :], z * scale, float("-inf"))
             peak = tl.maximum(top, tl.max(logits, axis=1), tl.PropagateNan.ALL)
@@ -291,7 +291,7 @@ def dkv_ds(q_ptr, kv_ptr, idx_ptr, dout_ptr, lse_ptr, delta_ptr, dscores_ptr, to
                        mask=live[:, None] & dim_ok[None, :], other=0.0)
         q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                     other=0.0)
-        z = tl.dot(rows, tl.trans(q), z, input_precision="tf32x3")
+        z = dot_in_pieces(rows, tl.trans(q), z)
         dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                        other=0.0)
         dp = tl.dot(rows, tl.trans(dout), dp, input_precision="tf32x3")

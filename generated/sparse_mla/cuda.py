@@ -833,6 +833,8 @@ def row_dots(out_ptr, dout_ptr, delta_ptr, token_ends_ptr, batch_size, tokens, o
              dout_sequence_stride, dout_token_stride, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
              DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
     task = tl.program_id(0)
     token_number = task // HEAD_BLOCKS
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
@@ -845,8 +847,6 @@ def row_dots(out_ptr, dout_ptr, delta_ptr, token_ends_ptr, batch_size, tokens, o
     if in_sequence(token_ends_ptr, token, token_length):
         head = head_start + tl.arange(0, HEAD_BLOCK)
         head_ok = inside(head, HEADS, HEAD_BLOCK)
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
         out_base = out_ptr + token_row * out_sequence_stride + (token_begin + token) * out_token_stride
         out = tl.load(out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                       other=0.0).to(tl.float32)

@@ -543,7 +543,9 @@ def _dq_dkv_keys(near_idx_ptr, far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, token
                 slot_list = (gl.where(in_far, far_idx_ptr, near_idx_ptr)
                              + gl.where(in_far, token_at * cmp_topk, token_at * ori_topk))
                 picked = gl.load(slot_list + slot, mask=slot < gl.where(slot_listed, slot_end, 0), other=-1)
+                picked_2 = gl.load(slot_list + slot_2, mask=slot_2 < gl.where(slot_listed, slot_end, 0), other=-1)
                 position = gl.where(slot_listed, picked, slot_low + slot)
+                position_2 = gl.where(slot_listed, picked_2, slot_low + slot_2)
                 wait(p_ds_ready, steps_taken)
                 for dim_tile in gl.static_range(0, HEAD_DIM, KEYS_DIM):
                     dim = dim_tile + gl.arange(0, KEYS_DIM, layout=gl.SliceLayout(0, FOR_MEMORY))
@@ -560,11 +562,6 @@ def _dq_dkv_keys(near_idx_ptr, far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, token
                                  + (gl.arange(0, SLOT_BLOCK, layout=gl.SliceLayout(1, FOR_MEMORY))[:, None] * HEAD_DIM
                                     + dim[None, :]),
                                  for_memory(drows, FOR_MEMORY), mask=slot_ok_2[:, None] & dim_ok[None, :])
-                        slot_list_2 = (gl.where(in_far, far_idx_ptr, near_idx_ptr)
-                                       + gl.where(in_far, token_at * cmp_topk, token_at * ori_topk))
-                        picked_2 = gl.load(slot_list_2 + slot_2, mask=slot_2 < gl.where(slot_listed, slot_end, 0),
-                                           other=-1)
-                        position_2 = gl.where(slot_listed, picked_2, slot_low + slot_2)
                         first_row = gl.cast(
                             gl.where(in_far,
                                      (far_row * cmp_keys + gl.cast(far_begin, gl.int64)) * HEAD_DIM // HEAD_DIM * 2 + 1,
@@ -576,16 +573,12 @@ def _dq_dkv_keys(near_idx_ptr, far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, token
                                           position_2.to(gl.int32) * gl.cast(2, gl.int32) + first_row, -1),
                                  mask=slot_ok)
                     else:
-                        slot_list_2 = (gl.where(in_far, far_idx_ptr, near_idx_ptr)
-                                       + gl.where(in_far, token_at * cmp_topk, token_at * ori_topk))
-                        picked_2 = gl.load(slot_list_2 + slot, mask=slot < gl.where(slot_listed, slot_end, 0), other=-1)
-                        position_2 = gl.where(slot_listed, picked_2, slot_low + slot)
                         link_base = (gl.where(in_far, dcmp_ptr, dori_ptr)
                                      + gl.where(in_far, (far_row * cmp_keys + gl.cast(far_begin, gl.int64)) * HEAD_DIM,
                                                 (near_row * ori_keys + gl.cast(near_begin, gl.int64)) * HEAD_DIM))
                         live = (position >= slot_low) & (position < slot_high)
                         # scatter (spec.py:185)
-                        gl.atomic_add(link_base + position_2.to(gl.int64)[:, None] * HEAD_DIM + dim[None, :],
+                        gl.atomic_add(link_base + position.to(gl.int64)[:, None] * HEAD_DIM + dim[None, :],
                                       for_memory(drows, FOR_MEMORY), mask=live[:, None] & dim_ok[None, :],
                                       sem="relaxed")
                 meet()
@@ -916,7 +909,9 @@ def _all_gradients_keys(far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, token_ends_p
                 slot_ok_2 = slot < slot_end
                 slot_list = far_idx_ptr + gl.where(in_far, token_at * cmp_topk, 0)
                 picked = gl.load(slot_list + slot, mask=slot < gl.where(slot_listed, slot_end, 0), other=-1)
+                picked_2 = gl.load(slot_list + slot_2, mask=slot_2 < gl.where(slot_listed, slot_end, 0), other=-1)
                 position = gl.where(slot_listed, picked, slot_low + slot)
+                position_2 = gl.where(slot_listed, picked_2, slot_low + slot_2)
                 wait(p_ds_ready, steps_taken)
                 for dim_tile in gl.static_range(0, HEAD_DIM, KEYS_DIM):
                     dim = dim_tile + gl.arange(0, KEYS_DIM, layout=gl.SliceLayout(0, FOR_MEMORY))
@@ -933,10 +928,6 @@ def _all_gradients_keys(far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, token_ends_p
                                  + (gl.arange(0, SLOT_BLOCK, layout=gl.SliceLayout(1, FOR_MEMORY))[:, None] * HEAD_DIM
                                     + dim[None, :]),
                                  for_memory(drows, FOR_MEMORY), mask=slot_ok_2[:, None] & dim_ok[None, :])
-                        slot_list_2 = far_idx_ptr + gl.where(in_far, token_at * cmp_topk, 0)
-                        picked_2 = gl.load(slot_list_2 + slot_2, mask=slot_2 < gl.where(slot_listed, slot_end, 0),
-                                           other=-1)
-                        position_2 = gl.where(slot_listed, picked_2, slot_low + slot_2)
                         first_row = gl.cast(
                             gl.where(in_far,
                                      (far_row * cmp_keys + gl.cast(far_begin, gl.int64)) * HEAD_DIM // HEAD_DIM * 2 + 1,
@@ -948,15 +939,12 @@ def _all_gradients_keys(far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, token_ends_p
                                           position_2.to(gl.int32) * gl.cast(2, gl.int32) + first_row, -1),
                                  mask=slot_ok)
                     else:
-                        slot_list_2 = far_idx_ptr + gl.where(in_far, token_at * cmp_topk, 0)
-                        picked_2 = gl.load(slot_list_2 + slot, mask=slot < gl.where(slot_listed, slot_end, 0), other=-1)
-                        position_2 = gl.where(slot_listed, picked_2, slot_low + slot)
                         link_base = (gl.where(in_far, dcmp_ptr, dori_ptr)
                                      + gl.where(in_far, (far_row * cmp_keys + gl.cast(far_begin, gl.int64)) * HEAD_DIM,
                                                 (near_row * ori_keys + gl.cast(near_begin, gl.int64)) * HEAD_DIM))
                         live = (position >= slot_low) & (position < slot_high)
                         # scatter (spec.py:214)
-                        gl.atomic_add(link_base + position_2.to(gl.int64)[:, None] * HEAD_DIM + dim[None, :],
+                        gl.atomic_add(link_base + position.to(gl.int64)[:, None] * HEAD_DIM + dim[None, :],
                                       for_memory(drows, FOR_MEMORY), mask=live[:, None] & dim_ok[None, :],
                                       sem="relaxed")
                 meet()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import generated
+from ...adapters.vendor import wants_gradient
 from ..arguments import beside
 from .parts import Call, Part, looked_up, source_of, uses
 from .state import KEYWORD, Batch, count
@@ -39,14 +40,10 @@ def _delta_rule(rule: Call, original: Call, *args: Any, **given: Any) -> tuple[T
     return o.view(args[2].shape), state
 
 
-def _wants_gradient(*tensors: Any) -> bool:
-    return torch.is_grad_enabled() and any(torch.is_tensor(each) and each.requires_grad for each in tensors)
-
-
 def _recur(name: str, rule: Call, original: Call, *args: Any, **given: Any) -> tuple[Tensor, Tensor | None]:
     """Only the chunked operators have a backward."""
     g, state = given["g"], given.get("initial_state")
-    if _wants_gradient(*args, g, given["beta"], state):
+    if wants_gradient(*args, g, given["beta"], state):
         return _delta_rule(rule, original, *args, **given)
     count(name)
     return generated.recurrent_delta_rule(  # type: ignore[no-any-return]
@@ -62,7 +59,7 @@ def _recur(name: str, rule: Call, original: Call, *args: Any, **given: Any) -> t
 def _update(original: Call, x: Tensor, cache: Tensor, *parameters: Any, **given: Any) -> Tensor:
     """x is [batch, channels, 1]."""
     is_known = given.keys() == {"activation"} and given["activation"] in (None, "silu", "swish")
-    if not (is_known and cache.is_contiguous()) or _wants_gradient(x, cache, *parameters):
+    if not (is_known and cache.is_contiguous()) or wants_gradient(x, cache, *parameters):
         return original(x, cache, *parameters, **given)  # type: ignore[no-any-return]
     count("convolution")
     return generated.conv_update(x.mT, cache, *parameters, silu=given["activation"] is not None).mT  # type: ignore[no-any-return]

@@ -125,6 +125,16 @@ def common_rope(key_rope: KeyRopes, common: Out[f32[sequence, rope]]):
         common = nearest_to_zero(least, most)
 
 
+@kernel(tasks=(sequence, blocks(past)))
+def centre(key: Keys, common: f32[sequence, dim], own: Out[Keys]):
+    own = key - common
+
+
+@kernel(tasks=(sequence, blocks(past)))
+def centre_rope(key_rope: KeyRopes, common: f32[sequence, rope], own: Out[KeyRopes]):
+    own = key_rope - common
+
+
 @kernel(tasks=(sequence, blocks(dim)))
 def find_peaks(values: Keys, peaks: Out[f32[sequence, dim]]):
     most = carry(0.0, dim)
@@ -283,8 +293,8 @@ schedule(all_gradients, ascend, block={head: auto(64), slot: auto(1024)},
 
 schedule(forward, cuda, block={head: padded(64), slot: auto(64)}, detach=("scores", "softmax"), warps=per_thread(128),
          stages=2)
-schedule(forward, hopper, groups=[("scores", "softmax"), ("mix", "add", "finish")], buffers={p: ring(auto(2))},
-         when=dim > 256)
+schedule(forward, hopper, groups=[("scores", "softmax"), ("mix", "add", "finish")],
+         buffers={p: ring(auto(2)), keep: ring(auto(2))}, when=dim > 256)
 schedule(key_gradients, cuda, block={head: auto(64), slot: auto(128)}, tile={dim: auto(64)}, warps=4, stages=3)
 schedule(key_gradients_apart, cuda, block={head: auto(64), slot: auto(128)}, tile={dim: auto(64)}, warps=4, stages=3)
 schedule(query_gradient, cuda, block={head: auto(64), dim: auto(256), slot: auto(32)}, warps=4, stages=5)
@@ -318,7 +328,7 @@ def narrow_range():
 
 
 @fragment
-def apart(common, common_ropes):
+def apart(key, key_rope, common, common_ropes):
     for _ in chunks(token):
         dscores, key_sums, rope_sums, value_sums = key_gradients_apart(
             query, query_rope, key, key_rope, value, sparse_indices, reach, dout, terms, scale, lift)
@@ -328,7 +338,7 @@ def apart(common, common_ropes):
 
 
 @fragment
-def through_memory(common, common_ropes):
+def through_memory(key, key_rope, common, common_ropes):
     for _ in chunks(token):
         ds, key_sums, rope_sums = key_gradients(
             query, query_rope, key, key_rope, sparse_indices, reach, dout, terms, scale, lift)
@@ -336,20 +346,40 @@ def through_memory(common, common_ropes):
         dq_rope = rope_gradient(key_rope, sparse_indices, reach, ds, lift, common_ropes)
 
 
+@fragment
+def centred():
+    """No gradient depends on what the keys share. Left in, it makes logits so large that f32 rounds them coarsely."""
+    shift = common_part(key)
+    rope_shift = common_rope(key_rope)
+    own = centre(key, shift)
+    own_rope = centre_rope(key_rope, rope_shift)
+    if value:
+        own_out, own_rest, own_tops, own_totals = forward_apart(
+            query, query_rope, own, own_rope, value, sparse_indices, reach, scale)
+    else:
+        own_out, own_rest, own_tops, own_totals = forward(
+            query, query_rope, own, own_rope, sparse_indices, reach, scale)
+    terms = row_terms(own_out, own_rest, dout, own_tops, own_totals)
+
+
 @backward(latent_sparse_attention)
 def gradients(dout: Grad[out]):
-    terms = row_terms(out, rest, dout, tops, totals)
-    common = common_part(key)
-    common_ropes = common_rope(key_rope)
+    if io == f32:
+        centred()
+    else:
+        own, own_rope = key, key_rope
+        terms = row_terms(out, rest, dout, tops, totals)
+    common = common_part(own)
+    common_ropes = common_rope(own_rope)
     narrow_range()
     if value:
-        apart(common, common_ropes)
+        apart(own, own_rope, common, common_ropes)
     elif ascend:
         rough, rough_rope, excess, key_sums, rope_sums = all_gradients(
-            query, query_rope, key, key_rope, sparse_indices, reach, dout, terms, scale, lift)
+            query, query_rope, own, own_rope, sparse_indices, reach, dout, terms, scale, lift)
         dq, dq_rope = correct(rough, rough_rope, excess, common, common_ropes)
     else:
-        through_memory(common, common_ropes)
+        through_memory(own, own_rope, common, common_ropes)
     dkey = rounded(key_sums, io)
     dkey_rope = rounded(rope_sums, io)
     return {query: dq, query_rope: dq_rope, key: dkey, key_rope: dkey_rope, value: dvalue}
@@ -371,12 +401,12 @@ def latent_sparse_attention_grad(
     terms = row_terms(out, None, dout, softmax_max, softmax_sum)
     narrow_range()
     if value:
-        apart(None, None)
+        apart(key, key_rope, None, None)
     elif ascend:
         dq, dq_rope, _, key_sums, rope_sums = all_gradients(
             query, query_rope, key, key_rope, sparse_indices, reach, dout, terms, scale, lift)
     else:
-        through_memory(None, None)
+        through_memory(key, key_rope, None, None)
     dkey = rounded(key_sums, io)
     dkey_rope = rounded(rope_sums, io)
     return (dq, dq_rope, dkey[sequence, past, 1, dim], dkey_rope[sequence, past, 1, rope],

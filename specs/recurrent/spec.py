@@ -96,10 +96,11 @@ schedule(run_v_first, ascend, block={vdim: auto(128)}, hold=(k, v, q), last=dim)
 # A step with no gates is bound by memory at any size, and so could not rank them.
 schedule(advance_v_first, ascend, block={vdim: auto(128)}, hold=(k, v, q), last=dim, typical={sequence: 64, token: 4})
 
-schedule(run, cuda, block={vdim: auto(32)}, last=vdim, warps=per_thread(32))
-schedule(advance, cuda, block={vdim: auto(32)}, last=vdim, warps=per_thread(32))
-schedule(run_v_first, cuda, block={vdim: auto(16)}, last=dim, warps=per_thread(32))
-schedule(advance_v_first, cuda, block={vdim: auto(16)}, last=dim, warps=per_thread(32))
+# Few warps, since each sum along `dim` passes among them.
+schedule(run, cuda, block={vdim: auto(16)}, hold=(k, v, q), last=vdim, warps=per_thread(64))
+schedule(advance, cuda, block={vdim: auto(64)}, last=vdim, warps=per_thread(64))
+schedule(run_v_first, cuda, block={vdim: auto(8)}, hold=(k, v, q), last=dim, warps=per_thread(64))
+schedule(advance_v_first, cuda, block={vdim: auto(8)}, hold=(k, v, q), last=dim, warps=per_thread(64))
 
 
 @fragment

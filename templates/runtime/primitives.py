@@ -85,6 +85,20 @@ def cumsum_by_product(x, PIECE: tl.constexpr, AXIS: tl.constexpr, REVERSE: tl.co
 
 
 @triton.jit
+def dot_in_pieces(a, b, total=None, ADD_OUTSIDE: tl.constexpr = False):
+    """On a GPU. In f32 it adds up products that are 16 deep, so the sum has the same bits however it is tiled."""
+    if a.dtype == tl.float32 and a.shape[1] > 16:
+        a_first, a_second = tl.split(a.reshape([a.shape[0], 2, a.shape[1] // 2]).permute([0, 2, 1]))
+        b_first, b_second = tl.split(b.reshape([2, b.shape[0] // 2, b.shape[1]]).permute([1, 2, 0]))
+        result = dot_in_pieces(a_second, b_second, dot_in_pieces(a_first, b_first, total))
+    elif a.dtype != tl.float32 and ADD_OUTSIDE:
+        result = total + tl.dot(a, b, max_num_imprecise_acc=1)
+    else:
+        result = tl.dot(a, b, total, input_precision="tf32x3")  # which adds the total outside the tensor cores
+    return result
+
+
+@triton.jit
 def only_live(rows, live):
     """On Ascend: zeros in place of the other rows, in one pass over the tile where a select would take three."""
     if rows.dtype != tl.float32:
