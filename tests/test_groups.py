@@ -1,5 +1,6 @@
 """Kernels as warp groups: their plans, their errors and their compiling anywhere, and their results on a Hopper GPU."""
 
+import ast
 from collections import Counter
 from dataclasses import replace
 
@@ -173,6 +174,15 @@ def test_other_kernels_compile_for_sm90_and_fit(toys, kernel):
 )
 def test_the_remaining_kernels_compile_for_sm90_and_fit(family, kernel):
     assert_compiles(Subject(read_source(ROOT / "specs" / family), ROOT / "generated"), kernel)
+
+
+@pytest.mark.parametrize("family", ["sparse_attention", "sparse_mla"])
+def test_a_list_is_read_before_the_tiles_that_it_scatters(family):
+    """Between a product and its atomic adds, the read would be waited for in every tile."""
+    tree = ast.parse((ROOT / "generated" / family / "hopper.py").read_text())
+    loops = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.For)]
+    scatters = [loop for loop in loops if loop.startswith("for dim_tile") and "atomic_add" in loop]
+    assert scatters and not any("gl.load(" in loop for loop in scatters)
 
 
 ODD = """

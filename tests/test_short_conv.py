@@ -1,5 +1,6 @@
 """The causal short convolution against its reference, on the virtual Ascend core and on CUDA."""
 
+import ast
 import random
 from functools import partial
 from itertools import accumulate
@@ -8,7 +9,7 @@ import pytest
 import torch
 from calls import ALLOWED, assert_close, each_tensor, exact, run, running_on, spaced, targets
 from delta_calls import assert_same_parameters, assert_unchanged
-from helpers import BACKENDS, DTYPES, needs_gpu
+from helpers import BACKENDS, DTYPES, ROOT, needs_gpu
 from torch.nn.functional import conv1d, pad, silu
 
 from cubeloom.generated import causal_short_conv, short_conv
@@ -316,3 +317,9 @@ def test_offsets_past_32_bits(tokens, batch, last=128):
     assert not dx[:, : -last - 3].any() and not actual["grad.halo"].any()
     actual |= {"out.0": y[:, -last:], "grad.x": dx[:, -last:], "grad.halo": dx[:, -last - 3 : -last]}
     assert_close(actual, expected)
+
+
+def test_a_gpu_reads_each_row_once():
+    tree = ast.parse((ROOT / "generated/short_conv/cuda.py").read_text())
+    loops = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.For)]
+    assert loops and {loop.count("tl.load(x_base") for loop in loops} == {1}
