@@ -10,8 +10,11 @@ import pytest
 import torch
 from helpers import ROOT
 
-from cubeloom.adapters import cann, torch_npu, vllm_ascend
+from cubeloom.adapters import cann, mindspeed, sglang, torch_npu, torchtitan, vllm_ascend
 
+ADAPTERS = {
+    each.__name__.rpartition(".")[2]: each for each in (cann, mindspeed, sglang, torch_npu, torchtitan, vllm_ascend)
+}
 NO_BOUND = 2**63 - 1
 
 # The values that callers pass, as tensors without data.
@@ -376,8 +379,8 @@ def outline(results):
 def test_a_call_site_binds_and_gets_its_results(function, scenes, call):
     for scene in scenes:
         args, kwargs, results = read_call(call, scene)
-        inspect.signature(eval(function)).bind(*args, **kwargs)
-        assert outline(eval(function)(*args, **kwargs)) == outline(results)
+        inspect.signature(eval(function, dict(ADAPTERS))).bind(*args, **kwargs)
+        assert outline(eval(function, dict(ADAPTERS))(*args, **kwargs)) == outline(results)
 
 
 @pytest.mark.parametrize("name", ABSENT_SITES)
@@ -446,7 +449,7 @@ REFUSED = [
 def test_a_refusal_names_the_argument(function, call, scene, words):
     args, kwargs, _ = read_call(f"{call} {words} ->", scene)
     with pytest.raises((NotImplementedError, ValueError), match=f"^{list(kwargs)[-1]}: "):
-        eval(function)(*args, **kwargs)
+        eval(function, dict(ADAPTERS))(*args, **kwargs)
 
 
 def test_a_result_without_a_gradient_raises_in_the_backward():

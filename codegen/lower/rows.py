@@ -165,7 +165,7 @@ def scatter(cx: Context, store: Store, tile: Tile) -> None:
     if not is_logged(cx, store):
         _add_rows(cx, store, tile)
         return
-    if not cx.needs("scatter_by_row"):
+    if not cx.plan.target.has_engines:
         destinations(cx, store).tile()  # within the branch, the list would be read again for each tile of the rows
     cx.branch(cx.fact("ordered"), *(partial(way, store=store, tile=tile) for way in (log_rows, _add_rows)))
 
