@@ -33,6 +33,10 @@ class Line(NamedTuple):
     measured: dict[str, Any]  # ours, with the card, and the fastest peer and its name
     modelled: dict[str, float]  # ms: ours, the floor and perhaps fla
 
+    @property
+    def labels(self) -> list[str]:
+        return [*([self.entry.title, self.entry.label] if self.name == "F" else ["", ""]), self.name]
+
 
 def _fla_on_ascend(row: dict[str, Any]) -> dict[str, Any] | None:
     shape = row["shape"]
@@ -64,10 +68,10 @@ def _measured(row: dict[str, Any], times: dict[str, Any]) -> dict[str, Any]:
     return times | fastest | {"card": row["device"].split()[1]}
 
 
-def lines() -> Iterator[Line]:
+def lines(table: str = "") -> Iterator[Line]:
     """The passes that the GPU has timed. An indexer's loss forms its gradients in the forward."""
     gpu, ascend = stored("cuda"), stored("ascend")
-    for entry in (each for each in SUITE if not each.table):
+    for entry in (each for each in SUITE if each.table == table):
         for name, passes in PASSES.items():
             if times := gpu.get(entry.key, {}).get("_".join(passes)):
                 yield Line(entry, name, _measured(gpu[entry.key], times), _modelled(ascend[entry.key], passes))
@@ -92,8 +96,7 @@ def _cells(line: Line) -> list[str]:
         ]
     fla = f"{_ms(model['fla'])}, {_ratio(model['fla'] / model['ours'])}x" if "fla" in model else ""
     return [
-        *([line.entry.title, line.entry.label] if line.name == "F" else ["", ""]),
-        *(line.name, times["card"], f"{_ms(times['ms'])} ({_ms(times['device_ms'])})", *against),
+        *(*line.labels, times["card"], f"{_ms(times['ms'])} ({_ms(times['device_ms'])})", *against),
         *(_ms(times.get("floor_ms")), _ms(model["ours"]), fla, _ms(model["floor"])),
     ]
 
@@ -122,19 +125,13 @@ def _us(time: float) -> str:
     return f"{1000 * time:.{1 if time < 0.1 else 0}f}"
 
 
-def _beside_floor(table: str) -> Iterator[list[str]]:
-    gpu, ascend = stored("cuda"), stored("ascend")
-    for entry, (name, passes) in product((each for each in SUITE if each.table == table), PASSES.items()):
-        if not (times := gpu[entry.key].get("_".join(passes))):
-            continue
-        model, times = _modelled(ascend[entry.key], passes), _measured(gpu[entry.key], times)
-        peer = times["best_device"]
-        yield [
-            *([entry.title, entry.label] if name == "F" else ["", ""]),
-            *(name, _us(times["device_ms"])),
-            *([f"{times['device_name']} {_us(peer)}", _ratio(peer / times["device_ms"])] if peer else ["", ""]),
-            *(_us(times["floor_ms"]), _us(model["ours"]), _us(model["floor"]), f"{model['ours'] / model['floor']:.2f}"),
-        ]
+def _beside_floor(line: Line) -> list[str]:
+    times, model, peer = line.measured, line.modelled, line.measured["best_device"]
+    return [
+        *(*line.labels, _us(times["device_ms"])),
+        *([f"{times['device_name']} {_us(peer)}", _ratio(peer / times["device_ms"])] if peer else ["", ""]),
+        *(_us(times["floor_ms"]), _us(model["ours"]), _us(model["floor"]), f"{model['ours'] / model['floor']:.2f}"),
+    ]
 
 
 def page() -> str:
@@ -164,7 +161,7 @@ def page() -> str:
     )
     text = _with_table(text, headings, _plain_maths())
     for table in ("Small operator", "Step"):
-        text = _with_table(text, (table, *BESIDE_FLOOR), _beside_floor(table))
+        text = _with_table(text, (table, *BESIDE_FLOOR), map(_beside_floor, lines(table)))
     ordered = json.loads((FOLDER / "results.ordered.json").read_text())["ms"]
     backwards = ((f"`{name}`", _ms(usual), _ms(ms), f"{ms / usual:.2f}") for name, (usual, ms) in ordered.items())
     text = _with_table(text, ("Backward of", "As it is", "Reproducible", "Ratio"), backwards)

@@ -1,3 +1,4 @@
+import ast
 import functools
 import importlib
 import os
@@ -88,3 +89,9 @@ def cuda_place(family_module, monkeypatch):
     device.empty = lambda shape, dtype: torch.full(shape, torch.nan if dtype.is_floating_point else -1, dtype=dtype)
     monkeypatch.setattr(family_module, "device_of", lambda tensor: device)
     return "cpu"
+
+
+def generated_loops(path):
+    """The text of each loop in a file of the generated package."""
+    tree = ast.parse((ROOT / "generated" / path).read_text())
+    return [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.For)]

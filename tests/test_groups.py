@@ -1,6 +1,5 @@
 """Kernels as warp groups: their plans, their errors and their compiling anywhere, and their results on a Hopper GPU."""
 
-import ast
 from collections import Counter
 from dataclasses import replace
 
@@ -10,7 +9,7 @@ import pytest
 import test_sparse_mla
 import torch
 from calls import ALLOWED, assert_close, exact, run
-from helpers import DTYPES, ROOT, build, replaced, write_family
+from helpers import DTYPES, ROOT, build, generated_loops, replaced, write_family
 
 import cubeloom
 from cubeloom import generated
@@ -179,8 +178,7 @@ def test_the_remaining_kernels_compile_for_sm90_and_fit(family, kernel):
 @pytest.mark.parametrize("family", ["sparse_attention", "sparse_mla"])
 def test_a_list_is_read_before_the_tiles_that_it_scatters(family):
     """Between a product and its atomic adds, the read would be waited for in every tile."""
-    tree = ast.parse((ROOT / "generated" / family / "hopper.py").read_text())
-    loops = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.For)]
+    loops = generated_loops(f"{family}/hopper.py")
     scatters = [loop for loop in loops if loop.startswith("for dim_tile") and "atomic_add" in loop]
     assert scatters and not any("gl.load(" in loop for loop in scatters)
 

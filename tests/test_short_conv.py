@@ -1,6 +1,5 @@
 """The causal short convolution against its reference, on the virtual Ascend core and on CUDA."""
 
-import ast
 import random
 from functools import partial
 from itertools import accumulate
@@ -9,7 +8,7 @@ import pytest
 import torch
 from calls import ALLOWED, assert_close, each_tensor, exact, run, running_on, spaced, targets
 from delta_calls import assert_same_parameters, assert_unchanged
-from helpers import BACKENDS, DTYPES, ROOT, needs_gpu
+from helpers import BACKENDS, DTYPES, generated_loops, needs_gpu
 from torch.nn.functional import conv1d, pad, silu
 
 from cubeloom.generated import causal_short_conv, short_conv
@@ -320,6 +319,5 @@ def test_offsets_past_32_bits(tokens, batch, last=128):
 
 
 def test_a_gpu_reads_each_row_once():
-    tree = ast.parse((ROOT / "generated/short_conv/cuda.py").read_text())
-    loops = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.For)]
+    loops = generated_loops("short_conv/cuda.py")
     assert loops and {loop.count("tl.load(x_base") for loop in loops} == {1}
